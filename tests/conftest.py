@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real corpora, parity values and foreign checkpoints, beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if not (folder / "parity").is_dir():
+        pytest.skip("../shared, with the real corpora and reference values, is absent")
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TXL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
