@@ -1,0 +1,93 @@
+"""Everything that differs between MindSpore's releases, or that reaches below its public interface.
+
+Features are tested for, not version numbers. Importing this module imports MindSpore.
+"""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import mindspore as ms
+from mindspore._c_expression import MSContext
+
+TESTED = ((2, 7), (2, 10))
+
+
+def version_notice() -> str | None:
+    """What to tell the user of a release outside the tested range."""
+    release = tuple(int(part) for part in ms.__version__.split(".")[:2])
+    if TESTED[0] <= release <= TESTED[1]:
+        return None
+    return (
+        f"MindSpore {ms.__version__} is untested with txl. If something fails, move to MindSpore 2.7 to 2.10"
+        " (on Ascend, together with the CANN release that it names)."
+    )
+
+
+def plugin_loaded(device: str) -> bool:
+    return bool(MSContext.get_instance().is_pkg_support_device(device))
+
+
+def plugin_error() -> str:
+    """Why the card plugins that are absent did not load."""
+    return str(MSContext.get_instance().load_plugin_error())
+
+
+def card_count(device: str) -> int:
+    """The visible cards of a device whose plugin has loaded."""
+    if hasattr(ms, "device_context"):
+        return int(getattr(ms.device_context, device.lower()).device_count())
+    return int(ms.hal.device_count(device))
+
+
+def ascend_family() -> str:
+    """`ascend910`, `ascend910b` or `ascend910_93`. Product names mislead: the bare "Ascend910B" is an `ascend910`."""
+    return str(MSContext.get_instance().get_ascend_soc_version())
+
+
+def gpu_name(card: int) -> str:
+    return str(ms.hal.get_device_name(card))
+
+
+def cann_warnings() -> list[str]:
+    """What MindSpore has to say of the installed CANN. It says so while it loads, when its warnings are silenced."""
+    from mindspore.run_check import _check_version
+
+    said: list[str] = []
+    with mock.patch.object(_check_version, "logger", SimpleNamespace(warning=said.append)):
+        _check_version.AscendEnvChecker(None).check_version()
+    return said
+
+
+def set_device(device: str, card: int | None) -> None:
+    if hasattr(ms, "set_device"):
+        ms.set_device(device, *([] if card is None else [card]))
+    else:
+        ms.set_context(device_target=device, **({} if card is None else {"device_id": card}))
+
+
+def set_max_memory(size: str) -> None:
+    if hasattr(ms, "set_device"):
+        ms.runtime.set_memory(max_size=size)
+    else:
+        ms.set_context(max_device_memory=size)
+
+
+def set_precision_mode(mode: str) -> None:
+    if hasattr(ms, "device_context"):
+        ms.device_context.ascend.op_precision.precision_mode(mode)
+    else:
+        ms.set_context(ascend_config={"precision_mode": mode})
+
+
+def set_deterministic() -> None:
+    if hasattr(ms, "set_deterministic"):
+        ms.set_deterministic(True)
+    else:
+        ms.set_context(deterministic="ON")
+
+
+def set_threads(count: int) -> None:
+    if hasattr(ms, "device_context"):
+        ms.device_context.cpu.op_tuning.threads_num(count)
+    else:
+        ms.set_context(runtime_num_threads=count)

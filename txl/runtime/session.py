@@ -1,0 +1,198 @@
+"""Starting MindSpore, in the one order that works: environment, device, precision, determinism, `init()`."""
+
+import logging
+import os
+import platform
+import re
+import signal
+from dataclasses import dataclass, field, replace
+
+from txl.config.schema import Config
+from txl.errors import InputError, TxlError
+from txl.runtime.devices import choose_device
+from txl.runtime.environment import assigned_card, planned_ranks, quiet_framework, started_by, whole_number
+from txl.runtime.graph_cache import graph_folder
+from txl.runtime.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+FIRST_GENERATION = "ascend910"
+# MindSpore accepts each of these once in a process.
+SET_ONCE = ("device_id", "max_device_memory", "precision_mode", "deterministic")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """Where this process computes."""
+
+    device: str  # Ascend, GPU or CPU
+    chip: str
+    half_products: bool = False  # float32 matrix products run in float16
+    flags_overflow: bool = False  # overflow shows in a hardware flag, not as inf or NaN
+    precision_mode: str | None = None
+    jit_level: str | None = None
+    ranks: Ranks = field(default_factory=Ranks)
+
+    def describe(self) -> str:
+        parts = [f"{self.device} ({self.chip})", f"{self.ranks.size} rank{'s' * (self.ranks.size > 1)}"]
+        if self.device != "CPU" or self.jit_level:
+            parts.append(f"jit_level {self.jit_level or 'left to MindSpore'}")
+        if self.precision_mode:
+            parts.append(f"precision_mode {self.precision_mode}")
+        if self.half_products:
+            parts.append("float32 products run in float16")
+        return ", ".join(parts)
+
+
+# MindSpore's device and cluster belong to the process, so the record of how they were set up does too.
+_first_start: tuple[Config, Runtime] | None = None
+
+
+def start(config: Config, *, graph_key: str = "") -> Runtime:
+    """Set MindSpore up for these settings, and join the other ranks if a launcher started this process.
+
+    A later call may change `mode`, `jit_level` and the precision of products, but not the device.
+    `graph_key` names whatever the graphs depend on besides the settings, for `compile_cache`.
+    """
+    global _first_start
+    quiet_framework()
+    serve_if_scheduler()
+    if os.environ.get("MS_SIMULATION_LEVEL"):
+        raise InputError("MS_SIMULATION_LEVEL is set, which makes MindSpore return zeros for every result. Unset it.")
+    if _first_start is None:
+        _first_start = config, _open_device(config)
+    first_config, runtime = _first_start
+    _check_unchanged(config, first_config, runtime)
+    check_settings(config, runtime.device, runtime.chip, runtime.ranks.size)
+    return _set_compiler(config, runtime, graph_key)
+
+
+def serve_if_scheduler() -> None:
+    """msrun starts its scheduler with the workers' command line. In that process, serve the workers and exit."""
+    if os.environ.get("MS_ROLE") != "MS_SCHED":
+        return
+    # Slurm signals every process of a job, and the workers need their scheduler until they have saved.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    quiet_framework()
+    from mindspore import communication
+
+    communication.init()
+    raise SystemExit(0)
+
+
+def check_settings(config: Config, device: str, chip: str | None, ranks: int) -> None:
+    """Refuse the device settings that would have no effect here."""
+    if device == "CPU":
+        for name in ("max_device_memory", "device_id"):
+            if getattr(config, name):
+                raise InputError(f"{name} is for cards, and this runs on CPU. Leave it unset.")
+        if config.jit_level not in (None, "O0"):
+            raise InputError(f"jit_level {config.jit_level} is for cards, and this runs on CPU. Leave it unset.")
+    if config.precision_mode and device != "Ascend":
+        raise InputError(f"precision_mode is for Ascend, and this runs on {device}. Leave it unset.")
+    if config.bf16 and (device != "Ascend" or chip == FIRST_GENERATION):
+        raise InputError(f"bf16 needs an Ascend 910B or later, and this runs on {device}. Use fp16 instead.")
+    if config.device_id is not None and ranks > 1:
+        raise InputError(
+            f"device_id names one card, but there are {ranks} ranks."
+            " Choose their cards with ASCEND_RT_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES."
+        )
+    size = config.max_device_memory
+    if size and not (re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?GB", size) and float(size[:-2]) > 0):
+        raise InputError(f"max_device_memory is {size!r}. Write it like 30GB or 7.5GB.")
+    if config.mode == "pynative" and (config.compile_cache or config.jit_level):
+        name = "compile_cache" if config.compile_cache else "jit_level"
+        raise InputError(f"{name} is about compiled graphs, and mode pynative has none. Drop one of the two.")
+
+
+def _open_device(config: Config) -> Runtime:
+    from txl.runtime import compat
+
+    _, size = planned_ranks()
+    device, cards = choose_device(config.device_target)
+    check_settings(config, device, None, size)
+    card = None if device == "CPU" else assigned_card() if config.device_id is None else config.device_id
+    if card is not None and card >= cards:
+        raise InputError(f"Card {card} was asked for, but the visible {device} cards are numbered 0 to {cards - 1}.")
+    if size > 1 and device == "Ascend":
+        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "1800")  # ranks finish compiling at different times
+    compat.set_device(device, card)
+
+    runtime = _describe_device(device, card or 0, config.precision_mode)
+    check_settings(config, device, runtime.chip, size)
+    for notice in filter(None, [compat.version_notice(), *(compat.cann_warnings() if device == "Ascend" else [])]):
+        log.warning(notice)
+    if config.max_device_memory:
+        compat.set_max_memory(config.max_device_memory)
+    if runtime.precision_mode:
+        try:
+            compat.set_precision_mode(runtime.precision_mode)
+        except ValueError as error:
+            raise InputError(str(error)) from error
+    if config.deterministic:
+        compat.set_deterministic()
+    if threads := whole_number("TXL_THREADS"):
+        compat.set_threads(threads)
+    return replace(runtime, ranks=_join(device)) if size > 1 else runtime
+
+
+def _describe_device(device: str, card: int, precision_mode: str | None) -> Runtime:
+    from txl.runtime import compat
+
+    if device == "CPU":
+        return Runtime(device=device, chip=platform.machine())
+    if device == "GPU":
+        return Runtime(device=device, chip=compat.gpu_name(card))
+    chip = compat.ascend_family()
+    first = chip == FIRST_GENERATION
+    precision_mode = precision_mode or ("allow_fp32_to_fp16" if first else None)
+    lowers_products = precision_mode in ("force_fp16", "allow_mix_precision", "allow_mix_precision_fp16")
+    return Runtime(
+        device=device,
+        chip=chip,
+        precision_mode=precision_mode,
+        half_products=first or lowers_products,
+        flags_overflow=first or os.environ.get("MS_ASCEND_CHECK_OVERFLOW_MODE") == "SATURATION_MODE",
+    )
+
+
+def _join(device: str) -> Ranks:
+    from mindspore import communication
+
+    if device == "CPU" and started_by() != "msrun":
+        raise InputError(f"CPU ranks meet only through msrun, not {started_by()}. Use `txl launch`.")
+    try:
+        communication.init()
+    except RuntimeError as error:
+        raise TxlError(f"The ranks could not meet: {str(error).strip()}") from error
+    ranks = Ranks(communication.get_rank(), communication.get_group_size())
+    if (ranks.rank, ranks.size) != planned_ranks():
+        raise TxlError(f"MindSpore made this rank {ranks.rank} of {ranks.size}; the launcher said {planned_ranks()}.")
+    return ranks
+
+
+def _check_unchanged(config: Config, first: Config, runtime: Runtime) -> None:
+    asked = [name for name in SET_ONCE if getattr(config, name) is not None and getattr(config, name) is not False]
+    # On CPU these are refused or, like deterministic, hold anyway.
+    changed = [name for name in asked if runtime.device != "CPU" and getattr(config, name) != getattr(first, name)]
+    if config.device_target not in ("auto", runtime.device):
+        choose_device(config.device_target)  # an absent device has a better message
+        changed.append("device_target")
+    if changed:
+        raise InputError(f"{changed[0]} cannot change once MindSpore has started. Use a new process for it.")
+
+
+def _set_compiler(config: Config, runtime: Runtime, graph_key: str) -> Runtime:
+    import mindspore as ms
+
+    ms.set_context(mode=ms.GRAPH_MODE if config.mode == "graph" else ms.PYNATIVE_MODE)
+    keeps_default = runtime.device == "CPU" or runtime.chip == FIRST_GENERATION
+    jit_level = config.jit_level or (None if keeps_default else "O0")
+    if jit_level:
+        ms.set_context(jit_config={"jit_level": jit_level})
+    runtime = replace(runtime, jit_level=jit_level)
+    if config.compile_cache:
+        folder = graph_folder(config, graph_key, runtime, ms.__version__)
+        os.environ["MS_COMPILER_CACHE_PATH"] = str(folder)
+    os.environ["MS_COMPILER_CACHE_ENABLE"] = str(int(config.compile_cache))
+    return runtime
