@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from txl.config.checks import check_combinations
-from txl.config.setting import setting
+from txl.config.setting import Setting, setting
 
 DATASETS = ("demo", "enwik8", "text8", "ptb", "wt2", "wt103", "lm1b", "text")
 OPTIMIZERS = ("adam", "adamw", "lamb", "sgd", "adagrad")
@@ -186,6 +186,9 @@ class Config(
     """All the settings of a run. It cannot be built wrong or changed later."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            field.metadata["rule"].check(field.name, getattr(self, field.name))
+        for name, declared in SETTINGS.items():
+            declared.check(getattr(self, name))
         check_combinations(self)
+
+
+SETTINGS = {field.name: Setting.of(field) for group in GROUPS for field in fields(group)}

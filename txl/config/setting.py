@@ -1,9 +1,13 @@
 """How one setting is declared: its default, its help and the values that it allows."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from dataclasses import Field, dataclass, field
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from txl.errors import InputError
+
+KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,23 +23,52 @@ class Rule:
     free: bool = False  # it cannot alter a run's losses, so it may change when the run resumes
 
     def check(self, name: str, value: Any) -> None:
-        if value is None:
-            return
         if self.choices and value not in self.choices:
             allowed = ", ".join(map(str, self.choices))
             raise InputError(f"{name} is {value!r}. Choose one of: {allowed}.")
-        for number in value if isinstance(value, tuple) else (value,):
-            # Written as "not within" so that NaN fails too.
-            if self.least is not None and not number >= self.least:
-                raise InputError(f"{name} is {number}. It must be at least {self.least}.")
-            if self.above is not None and not number > self.above:
-                raise InputError(f"{name} is {number}. It must be above {self.above}.")
-            if self.below is not None and not number < self.below:
-                raise InputError(f"{name} is {number}. It must be below {self.below}.")
-            if self.most is not None and not number <= self.most:
-                raise InputError(f"{name} is {number}. It must be at most {self.most}.")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise InputError(f"{name} is {value}. It must be a finite number.")
+        if self.least is not None and value < self.least:
+            raise InputError(f"{name} is {value}. It must be at least {self.least}.")
+        if self.above is not None and value <= self.above:
+            raise InputError(f"{name} is {value}. It must be above {self.above}.")
+        if self.below is not None and value >= self.below:
+            raise InputError(f"{name} is {value}. It must be below {self.below}.")
+        if self.most is not None and value > self.most:
+            raise InputError(f"{name} is {value}. It must be at most {self.most}.")
 
 
 def setting(default: Any, help: str, **rule: Any) -> Any:
     """A dataclass field whose `metadata["rule"]` is a `Rule`."""
     return field(default=default, metadata={"rule": Rule(help=help, **rule)})
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One field of the schema, with its annotation taken apart."""
+
+    name: str
+    default: Any
+    rule: Rule
+    kind: type  # of the value, or of each item of a list
+    is_list: bool
+    optional: bool
+
+    @classmethod
+    def of(cls, declared: Field[Any]) -> "Setting":
+        annotation: Any = declared.type
+        origin = get_origin(annotation)
+        kind = get_args(annotation)[0] if origin else annotation
+        return cls(
+            declared.name, declared.default, declared.metadata["rule"], kind, origin is tuple, origin is UnionType
+        )
+
+    def check(self, value: Any) -> None:
+        if value is None and self.optional:
+            return
+        if self.is_list and not isinstance(value, tuple):
+            raise InputError(f"{self.name} is {value!r}. Give Config a tuple, or use load_config, which takes lists.")
+        for item in value if self.is_list else (value,):
+            if type(item) is not self.kind and (type(item), self.kind) != (int, float):
+                raise InputError(f"{self.name} is {item!r} ({type(item).__name__}). It must be {KINDS[self.kind]}.")
+            self.rule.check(self.name, item)

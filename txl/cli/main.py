@@ -1,0 +1,126 @@
+"""Finds the command, runs it, and turns each way that it can end into a message and a status."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from txl.cli.flags import Parser
+from txl.config import redact
+from txl.config.values import nearest_hint
+from txl.errors import InputError, TxlError
+from txl.runtime import quiet_framework
+
+COMMANDS = {
+    "train": "train a model, or resume a run",
+    "eval": "score a checkpoint on a corpus's test or validation split",
+    "prepare": "download and encode a corpus",
+    "generate": "continue a prompt",
+    "score": "give the loss of each line of a file",
+    "convert": "import a checkpoint of another implementation",
+    "export": "write a model for use outside txl",
+    "average": "average checkpoints' weights",
+    "plot": "draw runs' learning curves",
+    "launch": "train on several cards or machines",
+    "doctor": "check that this machine can train",
+}
+
+OVERVIEW = """\
+usage: txl COMMAND [options]
+
+Transformer-XL language modelling on MindSpore.
+
+commands:
+{commands}
+
+example:
+  txl train --config tiny && txl eval --ckpt_path runs/tiny
+
+`txl COMMAND --help` lists a command's options.
+Exit status: 0 done, 1 failure, 2 bad input, 75 saved but unfinished."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command line, and return its exit status."""
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except TxlError as error:
+        return _fail(str(error), error.status)
+    except BrokenPipeError:
+        _discard_output()
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.", 1)
+    except MemoryError:
+        return _fail("Out of memory. Lower batch_size or the lengths; in training, try batch_chunk or recompute.", 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 128 + signal.SIGINT)
+
+
+def _dispatch(argv: list[str]) -> int:
+    name, *flags = argv or ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(OVERVIEW.format(commands="\n".join(f"  {command:<10}{does}" for command, does in COMMANDS.items())))
+        return 0
+    if name not in COMMANDS:
+        raise InputError(f"{name!r} is not a command.{nearest_hint(name, COMMANDS)} `txl --help` lists them.")
+
+    quiet_framework()
+    command = importlib.import_module(f"txl.cli.{name}")
+    parser = Parser(prog=f"txl {name}", description=command.__doc__)
+    command.add_arguments(parser)
+    try:
+        args = parser.parse_args(flags)
+    except SystemExit:  # --help was printed; a bad flag is an InputError
+        return 0
+    with _messages(progress_to_stdout=name == "train"):
+        return int(command.run(args))
+
+
+class _Console(logging.Handler):
+    def __init__(self, progress_to_stdout: bool) -> None:
+        super().__init__(logging.INFO)
+        self.progress_to_stdout = progress_to_stdout
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_notice = record.levelno >= logging.WARNING
+        stream = sys.stdout if self.progress_to_stdout and not is_notice else sys.stderr
+        try:
+            print(("notice: " if is_notice else "") + redact(record.getMessage()), file=stream, flush=True)
+        except OSError:  # a closed terminal or pipe must not end a run, which has its own log
+            _discard_output(stream.fileno())
+
+
+@contextmanager
+def _messages(progress_to_stdout: bool) -> Iterator[None]:
+    logger, console = logging.getLogger("txl"), _Console(progress_to_stdout)
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(console)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(console)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def _fail(message: str, status: int) -> int:
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _discard_output()
+    print(f"error: {redact(message)}", file=sys.stderr)
+    return status
+
+
+def _discard_output(descriptor: int = 1) -> None:
+    """Point a dead stream at nothing, or Python's last flush fails again with a traceback."""
+    with open(os.devnull, "w") as nothing:
+        os.dup2(nothing.fileno(), descriptor)

@@ -1,0 +1,40 @@
+"""Download a corpus if it is missing, encode it into the cache, and report its size.
+
+Training does the same by itself. Run this first where the job will have no network.
+
+examples:
+  txl prepare --dataset enwik8 --datadir data/enwik8
+  txl prepare --dataset text --datadir book.txt --tokenizer sentencepiece --vocab_size 8000
+"""
+
+import argparse
+import json
+from dataclasses import fields
+
+from txl.cli.flags import add_config_flag, add_foreign_flags, add_settings, given_flags
+from txl.config import load_config
+from txl.config.schema import DataSettings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_flag(parser, "take the data settings from this preset or YAML file")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    add_settings(parser.add_argument_group("Data"), (field.name for field in fields(DataSettings)), defaults=True)
+    add_foreign_flags(parser, ["data"])
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(args.config, **given_flags(args))
+
+    from txl.data import open_corpus
+    from txl.storage import stage_data
+
+    corpus = open_corpus(stage_data(config))
+    n_token = len(corpus.vocabulary)
+    tokens = {split: len(corpus.split(split)) for split in ("train", "valid", "test")}
+    if args.json:
+        print(json.dumps({"n_token": n_token, "tokens": tokens}))
+    else:
+        sizes = ", ".join(f"{split} {count:,}" for split, count in tokens.items())
+        print(f"{config.dataset}: {n_token:,} symbols; tokens: {sizes}")
+    return 0
