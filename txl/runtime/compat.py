@@ -3,6 +3,7 @@
 Features are tested for, not version numbers. Importing this module imports MindSpore.
 """
 
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -27,9 +28,15 @@ def plugin_loaded(device: str) -> bool:
     return bool(MSContext.get_instance().is_pkg_support_device(device))
 
 
-def plugin_error() -> str:
-    """Why the card plugins that are absent did not load."""
-    return str(MSContext.get_instance().load_plugin_error())
+def plugin_error(device: str) -> str:
+    """What MindSpore kept of its failure to load the device's plugin. For GPU it keeps nothing if it finds no CUDA."""
+    lines = str(MSContext.get_instance().load_plugin_error()).splitlines()
+    return next((line for line in lines if f"libmindspore_{device.lower()}" in line), "")
+
+
+def plugin_file(device: str) -> Path | None:
+    """The newest of this build's plugins for the device."""
+    return max(Path(ms.__file__).parent.glob(f"lib/plugin/libmindspore_{device.lower()}.so*"), default=None)
 
 
 def card_count(device: str) -> int:

@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +14,6 @@ from txl.errors import InputError
 class CardKind:
     device_files: str  # under /dev, one for each card that the driver shows
     visible_variable: str
-    plugin: str  # part of the plugin's file name
     remedy: str
 
 
@@ -20,13 +21,11 @@ CARDS = {
     "Ascend": CardKind(
         "davinci[0-9]*",
         "ASCEND_RT_VISIBLE_DEVICES",
-        "ascend",
         "Install CANN and source its set_env.sh (usually in /usr/local/Ascend/ascend-toolkit)",
     ),
     "GPU": CardKind(
         "nvidia[0-9]*",
         "CUDA_VISIBLE_DEVICES",
-        "gpu",
         "MindSpore needs CUDA 11.6 (or 11.1) and cuDNN 8 on LD_LIBRARY_PATH; CUDA 12 will not do",
     ),
 }
@@ -39,12 +38,18 @@ def card_present(device: str) -> bool:
     return not hidden and any(Path("/dev").glob(kind.device_files))
 
 
-def missing_libraries(device: str) -> list[str]:
-    """The libraries for want of which the device's plugin did not load."""
+def why_not_loaded(device: str) -> str:
+    """Why the device's plugin did not load: at best, every library that it lacks."""
     from txl.runtime import compat
 
-    lines = [line for line in compat.plugin_error().splitlines() if CARDS[device].plugin in line.lower()]
-    return sorted({name for line in lines for name in re.findall(r"(\S+): cannot open shared object", line)})
+    plugin = compat.plugin_file(device)
+    if plugin is None:
+        return "this build of MindSpore has none"
+    linked = subprocess.run(["ldd", plugin], capture_output=True, text=True).stdout if shutil.which("ldd") else ""
+    missing = sorted({name for name in re.findall(r"(\S+) => not found", linked) if "mindspore" not in name})
+    if missing:
+        return "not found: " + ", ".join(missing[:10]) + (", ..." if missing[10:] else "")
+    return compat.plugin_error(device) or "MindSpore gives no reason; GLOG_v=1 shows its search"
 
 
 def count_cards(device: str) -> int:
@@ -61,11 +66,8 @@ def count_cards(device: str) -> int:
             cause = str(error).strip().splitlines()[0]
         problem = f"MindSpore's {device} plugin loaded, but {cause}. Check the driver and {kind.visible_variable}"
     else:
-        missing = missing_libraries(device)
-        cause = f"{', '.join(missing)} not found" if missing else compat.plugin_error().strip() or "this build has none"
-        card = f"There is a card, but MindSpore's {device} plugin" if card_present(device) else ""
-        subject = card or f"No {device} card is visible, and MindSpore's plugin"
-        problem = f"{subject} did not load ({cause}). {kind.remedy}"
+        card = "There is a card, but" if card_present(device) else f"No {device} card is visible, and"
+        problem = f"{card} MindSpore's {device} plugin did not load ({why_not_loaded(device)}). {kind.remedy}"
     raise InputError(f"{problem}. To run without a card, pass --device_target CPU.")
 
 
@@ -73,13 +75,15 @@ def choose_device(target: str) -> tuple[str, int]:
     """The device for a `device_target`, and its card count. `auto` never passes over a card that failed to load."""
     if target != "auto":
         return target, 0 if target == "CPU" else count_cards(target)
+    from txl.runtime import compat
+
     failures = []
     for device in CARDS:
-        try:
-            return device, count_cards(device)
-        except InputError as failure:
-            if card_present(device):
-                failures.append(failure)
+        if compat.plugin_loaded(device) or card_present(device):
+            try:
+                return device, count_cards(device)
+            except InputError as failure:
+                failures += [failure] if card_present(device) else []
     if failures:
         raise failures[0]
     return "CPU", 0

@@ -11,7 +11,7 @@ from txl.config.schema import Config
 from txl.errors import InputError, TxlError
 from txl.runtime.devices import choose_device
 from txl.runtime.environment import assigned_card, planned_ranks, quiet_framework, started_by, whole_number
-from txl.runtime.graph_cache import graph_folder
+from txl.runtime.graph_cache import choose_graph_folder, graph_folder
 from txl.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def start(config: Config, *, graph_key: str = "") -> Runtime:
     """Set MindSpore up for these settings, and join the other ranks if a launcher started this process.
 
     A later call may change `mode`, `jit_level` and the precision of products, but not the device.
-    `graph_key` names whatever the graphs depend on besides the settings, for `compile_cache`.
+    `graph_key` names whatever the graph under `cached_graph` depends on besides the settings.
     """
     global _first_start
     quiet_framework()
@@ -191,8 +191,5 @@ def _set_compiler(config: Config, runtime: Runtime, graph_key: str) -> Runtime:
     if jit_level:
         ms.set_context(jit_config={"jit_level": jit_level})
     runtime = replace(runtime, jit_level=jit_level)
-    if config.compile_cache:
-        folder = graph_folder(config, graph_key, runtime, ms.__version__)
-        os.environ["MS_COMPILER_CACHE_PATH"] = str(folder)
-    os.environ["MS_COMPILER_CACHE_ENABLE"] = str(int(config.compile_cache))
+    choose_graph_folder(graph_folder(config, graph_key, runtime, ms.__version__) if config.compile_cache else None)
     return runtime
