@@ -92,6 +92,8 @@ def _apply(values: Layer, layer: Layer) -> Layer:
     if layer.get("cutoffs") and "adaptive" not in layer:
         merged["adaptive"] = True
     stale = idle_settings(SimpleNamespace(**merged)).keys() - idle_settings(SimpleNamespace(**values)).keys()
+    if "test_mem_len" in stale:
+        stale |= {"test_tgt_len", "test_clamp_len"}  # they were chosen for a model with memory
     reclustered = (merged["adaptive"], merged["cutoffs"]) != (values["adaptive"], values["cutoffs"])
     if reclustered and not (merged["cutoffs"] and len(merged["tie_projs"]) == len(merged["cutoffs"]) + 1):
         stale.add("tie_projs")
