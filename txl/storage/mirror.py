@@ -1,0 +1,173 @@
+"""A remote run: pulled into a local copy at the start, and kept equal to that copy by a background thread."""
+
+import logging
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from txl.errors import TxlError
+from txl.storage.checkpoint import MANIFEST, DamagedError, read_manifest
+from txl.storage.download import fetch, remote_manifests
+from txl.storage.files import building, write_file
+from txl.storage.marker import MARKER, new_marker, refuse_strangers, run_id
+from txl.storage.metrics import METRICS
+from txl.storage.remote import AbsentError, Remote
+from txl.storage.shelf import CHECKPOINTS, SET_ASIDE, SPARE, Shelf, newest_first, step_of
+
+logger = logging.getLogger(__name__)
+
+# Stores have no lock that ends with its holder. So the last run to start owns the folder, and the one before stops.
+OWNER = ".owner"
+_CONTINUED = (METRICS, "log.txt", "config.yaml")
+
+
+class TakenOverError(TxlError):
+    """Another machine has started on the same remote run."""
+
+
+class Mirror:
+    """The link between a remote run and its local copy, `folder`."""
+
+    def __init__(self, remote: Remote, home: Path) -> None:
+        self.remote = remote
+        marker = remote.read(MARKER)
+        if marker is None or run_id(marker, remote) is None:
+            if not remote_manifests(remote):
+                refuse_strangers(remote.names(), remote)
+            marker = new_marker()
+        # Named by the run's id, so that a run deleted from the store does not come back from the cache.
+        self.folder = home / str(run_id(marker, remote))
+        write_file(self.folder / MARKER, marker)
+        if not (self.folder / OWNER).exists():
+            write_file(self.folder / OWNER, uuid.uuid4().hex)
+        self._token = (self.folder / OWNER).read_bytes()
+        self._shelf = Shelf(self.folder)
+        self._whole: dict[str, bytes] = {}  # the manifests of the store's whole checkpoints
+        self._sent: dict[Path, tuple[int, int]] = {}  # size and time of each loose file when it was last sent
+        self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="upload")
+        self._turn = threading.Lock()
+        self._queued: list[str] | None = None
+        self._sending: list[str] = []
+        self.failure: Exception | None = None  # of the latest attempt
+
+    def pull(self) -> None:
+        """Bring in what the store has and this copy lacks. Where they differ, the one that is further on wins."""
+        manifests = remote_manifests(self.remote)
+        further = max(map(step_of, self._shelf.names()), default=-1) > max(map(step_of, manifests), default=-1)
+        ours_wins = further or self.is_owner()
+        for name in () if ours_wins else _CONTINUED:
+            with suppress(AbsentError):
+                self.remote.download(name, self.folder / name)
+        for name, manifest in manifests.items():
+            ours = self._local_manifest(name)
+            if ours == manifest or (ours and ours_wins) or self._pull_checkpoint(name, manifest, keep_ours=bool(ours)):
+                self._whole[name] = manifest
+
+    def _local_manifest(self, name: str) -> bytes | None:
+        try:
+            return (self._shelf.checked(name).folder / MANIFEST).read_bytes()
+        except DamagedError:
+            return None
+
+    def _pull_checkpoint(self, name: str, manifest: bytes, *, keep_ours: bool) -> bool:
+        """Whether it came whole. A damaged one is kept if we have no better, so that the run names it."""
+
+        def download(folder: Path) -> None:
+            with building(folder) as partial:
+                write_file(partial / MANIFEST, manifest)
+                with suppress(*(() if keep_ours else (DamagedError,))):
+                    fetch(self.remote, f"{CHECKPOINTS}/{name}/", partial)
+
+        with suppress(DamagedError):
+            self._shelf.put(name, download)
+        return self._local_manifest(name) == manifest
+
+    def is_owner(self) -> bool:
+        return self.remote.read(OWNER) == self._token
+
+    def claim(self) -> None:
+        """Become the run's one writer. It also shows, before any training, that the store takes our writes."""
+        self.remote.upload(self._token, OWNER)
+        self.remote.upload(self.folder / MARKER, MARKER)
+
+    def push(self, names: list[str]) -> list[str]:
+        """Have the store hold just the checkpoints `names`, soon. Returns all that must stay on disk until then.
+
+        A request replaces one that is still waiting, so a slow store skips checkpoints rather than fill the disk.
+        """
+        with self._turn:
+            self._queued = names
+            needed = [*names, *self._sending]
+        self._worker.submit(self._serve)
+        return needed
+
+    def wait(self) -> None:
+        self._worker.submit(lambda: None).result()
+
+    def close(self) -> None:
+        self._worker.shutdown()
+
+    def _serve(self) -> None:
+        with self._turn:
+            if self._queued is None:
+                return
+            self._sending, self._queued = self._queued, None
+        try:
+            self._send_run(self._sending)
+            self.failure = None
+        except Exception as error:  # a thread has nobody to raise to
+            self.failure = error
+            logger.warning("%s The run is safe in %s.", error, self.folder)
+        finally:
+            self._sending = []
+
+    def _send_run(self, names: list[str]) -> None:
+        self._check_owner()
+        # Metrics go first: whoever resumes from a checkpoint needs every row up to it.
+        self._send_loose([self.folder / METRICS, self.folder / "config.yaml"])
+        for name in names:
+            self._send_checkpoint(name)
+        self._send_loose(sorted(self.folder.rglob("*")))
+        stale = [name for name in newest_first(self.remote.names(CHECKPOINTS)) if names and name not in names]
+        for name in stale:
+            self._check_owner()
+            self._withdraw(name)
+            self.remote.delete(f"{CHECKPOINTS}/{name}")
+
+    def _check_owner(self) -> None:
+        if self.remote.read(OWNER) not in (self._token, None):
+            raise TakenOverError(f"Another run has taken over {self.remote}, so this one no longer uploads.")
+
+    def _send_loose(self, paths: list[Path]) -> None:
+        for path in paths:
+            name = path.relative_to(self.folder)
+            if name.parts[0] in (CHECKPOINTS, SET_ASIDE) or any(part.startswith(".") for part in name.parts):
+                continue
+            if path.is_file() and self._sent.get(path) != (stamp := (path.stat().st_size, path.stat().st_mtime_ns)):
+                self.remote.upload(path.read_bytes(), name.as_posix())  # as bytes, since the file may be growing
+                self._sent[path] = stamp
+
+    def _send_checkpoint(self, name: str) -> None:
+        folder = self._shelf.folder / name
+        manifest = (folder / MANIFEST).read_bytes()
+        if self._whole.get(name) == manifest:
+            return
+        if name in self._whole:
+            self._send_folder(folder, name + SPARE)  # stands in while the store's copy is overwritten; pruned after
+        self._send_folder(folder, name)
+
+    def _send_folder(self, folder: Path, name: str) -> None:
+        self._withdraw(name)
+        for file in read_manifest(folder).file_names():
+            if (folder / file).exists():  # its user may have deleted an old checkpoint's state
+                self.remote.upload(folder / file, f"{CHECKPOINTS}/{name}/{file}")
+        self._check_owner()
+        manifest = (folder / MANIFEST).read_bytes()
+        self.remote.upload(manifest, f"{CHECKPOINTS}/{name}/{MANIFEST}")  # last: it makes the folder a checkpoint
+        self._whole[name] = manifest
+
+    def _withdraw(self, name: str) -> None:
+        self._whole.pop(name, None)
+        self.remote.delete(f"{CHECKPOINTS}/{name}/{MANIFEST}")
