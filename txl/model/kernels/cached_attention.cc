@@ -1,0 +1,31 @@
+// Attention over a ring of keys and values that is updated in place, for frozen weights.
+#include "attention.h"
+#include "call.h"
+
+KERNEL(CachedAttention) {
+  const auto q = call.next(), kv = call.next();          // [B, Q, F], [B, Q, 2F]
+  const auto keys = call.next(), values = call.next();   // [H, B, C / PANEL, E, PANEL], [H, B, C, padded E]
+  const auto positions = call.next();                    // [H, P / PANEL, E, PANEL]
+  const auto content_bias = call.next(), position_bias = call.next();  // [H, E]
+  const auto cursor = call.next<int32_t>(), history = call.next<int32_t>();
+  const Index reach = call.next<double>()[0];
+  const auto out = call.next();
+  const Index B = q.shape[0], Q = q.shape[1], F = q.shape[2], H = keys.shape[0], E = F / H;
+  const Index C = values.shape[2], P = positions.shape[1] * PANEL;
+
+  parallel(H * B, [&](Index task) {
+    const Index h = task / B, b = task % B;
+    const Index own_key = cursor[0] % C + C;  // a turn ahead, so that no remembered key has a negative index
+    const Head head{E, own_key, own_key - std::min<Index>(history[b], C - Q), reach, C,
+                    {keys + task * C * E, E}, {values + task * C * values.width(), values.width()},
+                    {positions + h * P * E, E}, P,
+                    {q + b * Q * F + h * E, F}, content_bias + h * E, position_bias + h * E};
+    for (Index i = 0; i < Q; i++) {
+      const float* key = kv + (b * Q + i) * 2 * F + h * E;
+      head.keys.set_column((own_key + i) % C, key);
+      std::copy_n(key + F, E, head.values[(own_key + i) % C]);
+    }
+    for (Index first = 0; first < Q; first += BLOCK)
+      Block(head, first, std::min(BLOCK, Q - first)).attend({out + b * Q * F + h * E, F});
+  });
+}

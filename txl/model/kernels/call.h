@@ -1,0 +1,44 @@
+// How MindSpore calls a kernel: the inputs and then the outputs, as contiguous arrays with their shapes.
+#pragma once
+
+#include "simd.h"
+
+template <class T>
+struct Array {
+  T* data;
+  const int64_t* shape;
+  int rank;
+
+  operator T*() const { return data; }
+  Index width() const { return shape[rank - 1]; }
+  Index rows() const { return size() / width(); }
+  Index size() const {
+    Index size = 1;
+    for (int axis = 0; axis < rank; axis++) size *= shape[axis];
+    return size;
+  }
+};
+
+// Hands out the arguments in order. Constants such as a rate come as one float64 array.
+struct Call {
+  int count;
+  void** data;
+  int* ranks;
+  int64_t** shapes;
+  int taken = 0;
+
+  template <class T = float>
+  Array<T> next() {
+    const int i = taken++;
+    return {static_cast<T*>(data[i]), shapes[i], ranks[i]};
+  }
+};
+
+#define KERNEL(name)                                                                                    \
+  static void run_##name(Call call);                                                                    \
+  extern "C" __attribute__((visibility("default"))) int name(int count, void** data, int* ranks,        \
+                                                             int64_t** shapes, const char**, void*, void*) { \
+    run_##name({count, data, ranks, shapes});                                                           \
+    return 0;                                                                                           \
+  }                                                                                                     \
+  static void run_##name(Call call)

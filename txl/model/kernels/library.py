@@ -1,0 +1,107 @@
+"""Compile the C++ in this folder for the running CPU, once."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from txl.config.cache import cache_folder
+from txl.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-fPIC", "-pthread")
+# MindSpore unloads a library with its last graph, but the kernels' threads live on.
+LINK_FLAGS = ("-shared", "-Wl,-z,nodelete")
+
+
+class BuildError(Exception):
+    """Why there are no kernels here."""
+
+
+def find_kernels(kernels: str, device: str = "CPU", *, float32: bool = True) -> Path | None:
+    """The library that the `kernels` setting asks for, or None for the portable graph."""
+    if device != "CPU" or not float32:
+        if kernels == "native":
+            raise InputError("kernels=native needs the CPU and float32. Use --kernels auto.")
+        return None
+    if kernels == "graph":
+        _notice("Running the portable graph, as kernels=graph asks. On CPU the native kernels are faster.")
+        return None
+    try:
+        return build()
+    except BuildError as error:
+        remedy = "Install g++ or clang++, or name a compiler in CXX"
+        if kernels == "native":
+            raise InputError(f"kernels=native, but {error}. {remedy}; or use --kernels graph.") from error
+        _notice(f"Running the slower portable graph, because {error}. {remedy}.")
+        return None
+
+
+def build(flags: Sequence[str] = ("-march=native",)) -> Path:
+    """The compiled library, from the cache if this source, compiler and CPU have met before."""
+    if sys.platform != "linux":
+        raise BuildError("MindSpore runs C++ kernels only on Linux")
+    command = [*_compiler(), *FLAGS, *flags]
+    # The predefined macros name the compiler's version and every feature of the CPU that it will use.
+    key = hashlib.sha256(f"{command}{_run([*command, '-dM', '-E', '-x', 'c++', os.devnull])}".encode())
+    for source in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
+        key.update(source.read_bytes())
+    library = cache_folder("kernels").absolute() / f"{key.hexdigest()[:20]}.so"
+    if ":" in str(library):
+        raise BuildError(f"MindSpore cannot load {library}, whose path has a colon (set TXL_CACHE)")
+    try:
+        if not library.exists():
+            _compile(command, library)
+        if not any(flag.startswith("-fsanitize") for flag in flags):  # those load only into a prepared process
+            ctypes.CDLL(str(library))
+    except OSError as error:
+        raise BuildError(f"the kernels cannot be kept in or loaded from {library.parent} ({error})") from error
+    return library
+
+
+def _compile(command: list[str], library: Path) -> None:
+    logger.info("Compiling the CPU kernels, once")
+    library.parent.mkdir(parents=True, exist_ok=True)
+    # Built aside and renamed, so that processes which start together never load half a file.
+    with tempfile.TemporaryDirectory(dir=library.parent) as aside:
+        built = Path(aside) / library.name
+        _run([*command, *LINK_FLAGS, str(SOURCES / "library.cc"), "-o", str(built)])
+        with built.open("rb") as file:
+            os.fsync(file.fileno())
+        built.replace(library)
+
+
+def _compiler() -> list[str]:
+    if named := shlex.split(os.environ.get("CXX", "")):
+        return named
+    for name in ("g++", "clang++", "c++"):
+        if shutil.which(name):
+            return [name]
+    raise BuildError("no C++ compiler was found")
+
+
+def _run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise BuildError(f"the C++ compiler {command[0]} did not start ({error.strerror})") from error
+    if done.returncode != 0:
+        reason = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
+        raise BuildError(f"the C++ compiler {command[0]} failed ({reason})")
+    return done.stdout
+
+
+@functools.cache
+def _notice(message: str) -> None:
+    """Once in a process, however many models it builds."""
+    logger.warning(message)

@@ -1,0 +1,114 @@
+"""The C++ kernels as MindSpore operators, with their gradients. All tensors are float32, and all indices int32.
+
+Axes are named as in `txl.model`. A kernel's constants, such as a dropout rate, are its last input.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, ops
+
+Shape = list[int]
+Gradients = tuple[Tensor, ...]
+
+
+def constants(*values: float) -> Tensor:
+    return Tensor(np.array(values, np.float64))
+
+
+def kernel(library: Path, name: str, shapes: Callable, outputs: int = 1, bprop: Callable | None = None) -> ops.Custom:
+    """`shapes` maps the inputs' shapes to the output's, or to a tuple of them."""
+    dtypes = ms.float32 if outputs == 1 else (ms.float32,) * outputs
+    return ops.Custom(f"{library}:{name}", shapes, dtypes, "aot", bprop=bprop)
+
+
+def _like_first(first: Shape, *_: Shape) -> Shape:
+    return first
+
+
+def matmul(library: Path, *, transpose: bool) -> ops.Custom:
+    """(a, b) -> a @ b, or a @ b.T. `a` may have any leading axes."""
+
+    def product(transposed: bool, bprop: Callable | None = None) -> ops.Custom:
+        name, axis = ("MatMulTransposeB", 0) if transposed else ("MatMul", 1)
+        return kernel(library, name, lambda a, b: [*a[:-1], b[axis]], bprop=bprop)
+
+    backward = product(not transpose)
+    over_rows = kernel(library, "MatMulTransposeA", lambda a, b: [a[-1], b[-1]])
+
+    def bprop(a: Tensor, b: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        return backward(d_out, b), over_rows(d_out, a) if transpose else over_rows(a, d_out)
+
+    return product(transpose, bprop)
+
+
+def dropout(library: Path) -> ops.Custom:
+    """(x, keys_B, constants(site, rate)) -> dropout(x)"""
+    backward = kernel(library, "Dropout", _like_first)
+
+    def bprop(x: Tensor, keys_B: Tensor, fixed: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        return backward(d_out, keys_B, fixed), ops.zeros_like(keys_B), ops.zeros_like(fixed)
+
+    return kernel(library, "Dropout", _like_first, bprop=bprop)
+
+
+def activate(library: Path) -> ops.Custom:
+    """(x, bias, keys_B, constants(site, rate)) -> dropout(relu(x + bias))"""
+    backward = kernel(library, "ActivateGrad", lambda out, *_: (out, out[-1:]), 2)
+
+    def bprop(x: Tensor, bias: Tensor, keys_B: Tensor, fixed: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        d_x, d_bias = backward(out, d_out, fixed)
+        return d_x, d_bias, ops.zeros_like(keys_B), ops.zeros_like(fixed)
+
+    return kernel(library, "Activate", _like_first, bprop=bprop)
+
+
+def add_and_norm(library: Path) -> ops.Custom:
+    """(x, bias, residual, gain, offset, keys_B, constants(site, rate, eps)) -> norm(residual + dropout(x + bias))"""
+    backward = kernel(library, "AddAndNormGrad", lambda *inputs: inputs[:5], 5)
+
+    def bprop(x: Any, bias: Any, residual: Any, gain: Any, offset: Any, keys_B: Any, fixed: Any, _: Any, d: Any) -> Any:
+        gradients = backward(x, bias, residual, gain, offset, keys_B, fixed, d)
+        return gradients + (ops.zeros_like(keys_B), ops.zeros_like(fixed))  # noqa: RUF005
+
+    return kernel(library, "AddAndNorm", _like_first, bprop=bprop)
+
+
+def cross_entropy(library: Path) -> ops.Custom:
+    """(logits_NV, bias_V, targets_N) -> -log softmax(logits + bias)[target]"""
+    backward = kernel(library, "CrossEntropyGrad", lambda *inputs: inputs[:2], 2)
+
+    def bprop(logits_NV: Tensor, bias_V: Tensor, targets_N: Tensor, losses_N: Tensor, d_out: Tensor) -> Gradients:
+        d_logits, d_bias = backward(logits_NV, bias_V, targets_N, losses_N, d_out)
+        return d_logits, d_bias, ops.zeros_like(targets_N)
+
+    return kernel(library, "CrossEntropy", lambda logits, *_: logits[:1], bprop=bprop)
+
+
+def attention(library: Path) -> ops.Custom:
+    """(q_BQF, kv_BM2F, kv_BQ2F, r_PF, content_bias_HE, position_bias_HE, history_B, keys_B,
+    constants(site, rate, reach, has_memory)) -> attended_BQF
+
+    Distance d uses r's row P - 1 - min(d, P - 1). Without memory, any tensor stands in for `kv_BM2F`.
+    """
+    backward = kernel(library, "RelativeAttentionGrad", lambda *inputs: inputs[:6], 6)
+
+    def bprop(
+        q: Any, memory: Any, kv: Any, r: Any, u: Any, v: Any, history: Any, keys: Any, fixed: Any, _: Any, d: Any
+    ) -> Any:
+        gradients = backward(q, memory, kv, r, u, v, history, keys, fixed, d)
+        return gradients + (ops.zeros_like(history), ops.zeros_like(keys), ops.zeros_like(fixed))  # noqa: RUF005
+
+    return kernel(library, "RelativeAttention", _like_first, bprop=bprop)
+
+
+def cached_attention(library: Path) -> ops.Custom:
+    """(q_BQF, kv_BQ2F, keys, values, positions, content_bias_HE, position_bias_HE, cursor, history_B,
+    constants(reach)) -> attended_BQF
+
+    It first writes the segment into `keys` and `values`, in place. `cached_attention.cc` gives their layouts.
+    """
+    return kernel(library, "CachedAttention", _like_first).add_prim_attr("side_effect_mem", True)
