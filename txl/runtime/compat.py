@@ -51,8 +51,8 @@ def ascend_family() -> str:
     return str(MSContext.get_instance().get_ascend_soc_version())
 
 
-def gpu_name(card: int) -> str:
-    return str(ms.hal.get_device_name(card))
+def gpu_name() -> str:
+    return str(ms.hal.get_device_name(ms.get_context("device_id")))
 
 
 def cann_warnings() -> list[str]:

@@ -118,7 +118,7 @@ def _open_device(config: Config) -> Runtime:
         os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "1800")  # ranks finish compiling at different times
     compat.set_device(device, card)
 
-    runtime = _describe_device(device, card or 0, config.precision_mode)
+    runtime = _describe_ascend(config.precision_mode) if device == "Ascend" else Runtime(device=device, chip=device)
     check_settings(config, device, runtime.chip, size)
     for notice in filter(None, [compat.version_notice(), *(compat.cann_warnings() if device == "Ascend" else [])]):
         log.warning(notice)
@@ -133,22 +133,22 @@ def _open_device(config: Config) -> Runtime:
         compat.set_deterministic()
     if threads := whole_number("TXL_THREADS"):
         compat.set_threads(threads)
-    return replace(runtime, ranks=_join(device)) if size > 1 else runtime
+    if size > 1:
+        runtime = replace(runtime, ranks=_join(device))
+    if device != "Ascend":  # asked last: until the ranks have met, a process does not know its GPU
+        runtime = replace(runtime, chip=compat.gpu_name() if device == "GPU" else platform.machine())
+    return runtime
 
 
-def _describe_device(device: str, card: int, precision_mode: str | None) -> Runtime:
+def _describe_ascend(precision_mode: str | None) -> Runtime:
     from txl.runtime import compat
 
-    if device == "CPU":
-        return Runtime(device=device, chip=platform.machine())
-    if device == "GPU":
-        return Runtime(device=device, chip=compat.gpu_name(card))
     chip = compat.ascend_family()
     first = chip == FIRST_GENERATION
     precision_mode = precision_mode or ("allow_fp32_to_fp16" if first else None)
     lowers_products = precision_mode in ("force_fp16", "allow_mix_precision", "allow_mix_precision_fp16")
     return Runtime(
-        device=device,
+        device="Ascend",
         chip=chip,
         precision_mode=precision_mode,
         half_products=first or lowers_products,

@@ -1,0 +1,111 @@
+"""Run `txl train` or `txl eval` with one process per card, on one machine or several.
+
+The options below may stand anywhere; all others go to the command. batch_size is the total over all cards.
+Slurm's and ModelArts' variables stand in for --nnodes, --node_rank and --master_addr.
+SIGTERM or Ctrl-C makes all ranks save at one step. If a rank dies, all stop.
+
+examples:
+  txl launch train enwik8
+  txl launch train tiny --device_target CPU --ranks 3 --max_step 100
+  txl launch train enwik8_8cards --nnodes 2 --node_rank 0 --master_addr 10.0.0.1
+  txl launch eval --ckpt_path runs/enwik8_base
+"""
+
+import argparse
+import importlib
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from txl.cli.flags import Parser, given_settings
+from txl.cli.train import resolve
+from txl.config import Config, load_config, redact, stated_settings
+from txl.config.schema import SETTINGS
+from txl.errors import InputError
+from txl.runtime.environment import planned_ranks, started_by
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s {train [PRESET] | eval} [options] [the command's own flags]"
+    parser.add_argument("command", choices=("train", "eval"), help="what each rank runs")
+    parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    _add_options(parser)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device_target", metavar="DEVICE", help="auto, Ascend, GPU or CPU")
+    add("--ranks", type=int, metavar="N", help="over all machines; unset: RANK_SIZE, else every card (2 on CPU)")
+    add("--cards", metavar="N,N", help="use only these cards of this machine")
+    add("--nnodes", type=int, metavar="N", help="machines; unset: NNODES, else 1")
+    add("--node_rank", type=int, metavar="N", help="this machine's number, from 0; unset: NODE_RANK")
+    add("--master_addr", metavar="HOST", help="machine 0; unset: MASTER_ADDR")
+    add("--master_port", type=int, metavar="N", help="unset: MASTER_PORT, else 8118; the next port is used too")
+    add("--rank_table", "--rank_table_file", metavar="FILE", help="an Ascend rank table; none is needed")
+    add("--bind_core", nargs="?", const="true", metavar="HOW", help="msrun's core binding: true, or its JSON")
+    add("--batch_per_rank", action="store_true", help="batch_size is each card's, as in ModelZoo")
+    add("--log_dir", type=Path, metavar="DIR", help="the ranks' logs; unset: logs/ in the run folder")
+    add("--dry_run", action="store_true", help="print the msrun command and its environment, and stop")
+
+
+def run(args: argparse.Namespace) -> int:
+    from txl.launch import job
+    from txl.launch.machines import find_machines, with_address
+    from txl.launch.plan import Request, make_plan, plan_alone
+    from txl.launch.supervise import supervise
+    from txl.runtime.session import check_settings
+
+    flags = _command_flags(args)
+    config = _settings(args, flags)
+    if started_by():  # mpirun or ModelArts has started one of us per card already
+        plan, ranks = plan_alone(config.device_target), planned_ranks()[1]
+    else:
+        where = {name: getattr(args, name) for name in ("nnodes", "node_rank", "master_addr", "master_port")}
+        wishes = {name: getattr(args, name) for name in ("ranks", "cards", "rank_table", "bind_core", "dry_run")}
+        plan = make_plan(Request(machines=find_machines(**where), device_target=config.device_target, **wishes))
+        ranks = plan.ranks
+        check_settings(config, plan.device, None, ranks)
+    arguments = [args.command, *flags, f"--device_target={plan.device}"]
+    if args.command == "train":
+        config, changes = job.fit_training(config, ranks, args.batch_per_rank)
+        arguments += changes
+    if args.log_dir and plan.ranks == 1:
+        log.warning("--log_dir is for msrun's workers. This process runs without msrun, so its output comes here.")
+    log_dir = args.log_dir or job.new_log_dir(config.train_url if args.command == "train" else None)
+
+    if args.dry_run:
+        print(redact(plan.describe(arguments, log_dir)))
+        return 0
+    if plan.ranks > 1:
+        plan = replace(plan, machines=with_address(plan.machines))
+        if args.command == "train":
+            job.prepare_corpus(config)
+        first, last = plan.local_ranks[0], plan.local_ranks[-1]
+        log.info("Starting %s ranks %d to %d of %d. Their logs are in %s.", plan.device, first, last, ranks, log_dir)
+    return supervise(plan, arguments, log_dir, config.stop_deadline)
+
+
+def _command_flags(args: argparse.Namespace) -> list[str]:
+    """Read our options that follow the command's name into `args`, and return what is the command's own."""
+    parser = Parser(prog="txl launch", description=__doc__, usage="%(prog)s {train [PRESET] | eval} [options]")
+    _add_options(parser)
+    words = list(args.rest)
+    if words and not words[0].startswith("-"):
+        words.insert(0, "--config" if args.command == "train" else "--ckpt_path")
+    return list(parser.parse_known_args(words, args)[1])
+
+
+def _settings(args: argparse.Namespace, flags: list[str]) -> Config:
+    """The command's settings, so that a bad flag is refused once and at once. For `eval`, only the device's."""
+    parser = Parser(prog=f"txl {args.command}")
+    importlib.import_module(f"txl.cli.{args.command}").add_arguments(parser)
+    parsed = parser.parse_args(flags)
+    device = stated_settings(device_target=args.device_target) if args.device_target else {}
+    if args.command == "train":
+        return load_config(resolve(parsed), **device)
+    if args.batch_per_rank:
+        raise InputError("--batch_per_rank is for training. An evaluation's batch_size is always the total.")
+    free = {name: value for name, value in given_settings(parsed).items() if SETTINGS[name].rule.free}
+    return load_config(None, **free | device)
