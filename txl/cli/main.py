@@ -1,6 +1,7 @@
 """Finds the command, runs it, and turns each way that it can end into a message and a status."""
 
 import importlib
+import io
 import logging
 import os
 import signal
@@ -45,6 +46,8 @@ Exit status: 0 done, 1 failure, 2 bad input, 75 saved but unfinished."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from txl.data import open_corpus
     from txl.storage import stage_data
 
-    corpus = open_corpus(stage_data(config))
+    corpus = open_corpus(stage_data(config), download=True)
     n_token = len(corpus.vocabulary)
     tokens = {split: len(corpus.split(split)) for split in ("train", "valid", "test")}
     if args.json:

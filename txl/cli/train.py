@@ -15,7 +15,7 @@ from dataclasses import fields
 from txl.cli.flags import add_config_flag, add_foreign_flags, add_settings, given_flags
 from txl.config import Config, load_config
 from txl.config.files import presets
-from txl.config.foreign import TRAIN_FLAGS
+from txl.config.foreign import RENAMED, TRAIN_FLAGS
 from txl.config.schema import GROUPS, SETTINGS
 
 
@@ -31,7 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def resolve(args: argparse.Namespace) -> Config:
     """The command line's settings. One that describes no model, data or schedule means the `tiny` preset."""
     flags = given_flags(args)
-    describes_nothing = all(name in SETTINGS and SETTINGS[name].rule.free for name in flags)
+    names = (RENAMED.get(flag, flag) for flag in flags)
+    describes_nothing = all(name in SETTINGS and SETTINGS[name].rule.free for name in names)
     return load_config(args.config or ("tiny" if describes_nothing else None), **flags)
 
 

@@ -63,6 +63,8 @@ def check_combinations(config: Config) -> None:
     _check_clusters(config)
     _check_schedule(config)
     _check_run(config)
+    if config.test_mem_len == 0 and config.test_same_length:
+        raise InputError("test_mem_len is 0, which leaves same_length nothing to see. Set test_same_length to false.")
     for span_of in (training_span, validation_span, testing_span):
         check_span(config, span_of(config))
 

@@ -1,17 +1,21 @@
 """Finding a preset or a settings file, and reading its YAML as text values."""
 
 import codecs
+import os
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from txl.config.values import nearest_hint
+from txl.config.schema import SETTINGS
+from txl.config.setting import Setting
+from txl.config.stored import redact
+from txl.config.values import nearest_hint, typed
 from txl.errors import InputError
 
 MOST_BYTES = 64 * 1024
 MOST_DEPTH = 4
-SUFFIXES = (".yaml", ".yml")
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
     codecs.BOM_UTF32_BE: "utf-32",
@@ -28,20 +32,20 @@ def presets() -> dict[str, Path]:
 
 
 def find_settings(name: str, beside: Path | None = None) -> Path:
-    """The file that `name` means: a path (from the folder `beside`, if given), else a preset."""
-    path = (beside or Path()) / Path(name).expanduser()
-    if path.exists() and not path.is_dir():
-        return path
+    """The file that `name` means: a preset, else a path (from the folder `beside`, if given)."""
     known = presets()
-    stem = name.removesuffix(".yaml").replace("-", "_").lower()
+    stem = name.replace("-", "_").lower()
+    # Presets come first because the corpus files enwik8 and text8 have their names.
     for preset in (stem, f"{stem}_base", f"{stem}_small"):
         if preset in known:
             return known[preset]
-    if path.is_dir():
+    path = (beside or Path()) / os.path.expanduser(name)
+    if os.path.isdir(path):
         raise InputError(f"{path} is a folder. Name a settings file, such as a run's config.yaml.")
-    if path.suffix in SUFFIXES:
-        raise InputError(f"The settings file {path} does not exist. The presets are: {', '.join(known)}.")
-    raise InputError(f"{name!r} is no preset or file.{nearest_hint(name, known)} The presets are: {', '.join(known)}.")
+    if not os.path.exists(path):
+        hint = nearest_hint(path.stem, known)
+        raise InputError(f"{path} is neither a file nor a preset.{hint} The presets are: {', '.join(known)}.")
+    return path
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -56,9 +60,7 @@ def read_settings(path: Path) -> dict[str, Any]:
             _check_is_commentary(later)
         return _entries(documents[0])
     except yaml.MarkedYAMLError as error:
-        mark = error.context_mark if error.context and "scanning" in error.context else error.problem_mark
-        where = f"line {mark.line + 1}: " if mark else ""
-        raise InputError(f"{path}: {where}{error.problem}. Write one `key: value` a line, unindented.") from error
+        raise InputError(f"{path}: {_describe(error, text)}. Write one `key: value` a line, unindented.") from error
     except yaml.YAMLError as error:
         raise InputError(f"{path} is not a YAML text file: {str(error).splitlines()[0]}.") from error
     except InputError as error:
@@ -80,7 +82,20 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
     if text.lstrip().lower().startswith(("<!doctype", "<html")):
         raise InputError(f"{path} is a web page, not a settings file. Download the raw file.")
-    return text.replace("\t", " ")  # PyYAML refuses tabs even before a comment
+    # PyYAML refuses a tab even before a comment, and text pasted from a web page has no-break spaces.
+    return re.sub(r"\t|(?<=:)[\xa0\u3000]", " ", text)
+
+
+def _describe(error: yaml.MarkedYAMLError, text: str) -> str:
+    # An unfinished key or quotation is noticed only later, so its start is the line to show.
+    mark = ("scanning" in str(error.context) and error.context_mark) or error.problem_mark
+    lines = text.splitlines()
+    if not mark or mark.line >= len(lines):
+        return f"at its end, {error.problem}"
+    line = lines[mark.line]
+    if "\N{FULLWIDTH COLON}" in line:
+        return f"line {mark.line + 1} has a full-width colon"
+    return f"line {mark.line + 1} ({redact(line)[:40]!r}): {error.problem}"
 
 
 def _check_depth(text: str) -> None:
@@ -94,16 +109,18 @@ def _check_depth(text: str) -> None:
 def _check_is_commentary(document: yaml.Node) -> None:
     """ModelZoo's later documents hold help texts and allowed choices. A setting there must not be lost in silence."""
     for key, value in _entries(document).items():
-        if isinstance(value, str) and (value.lower() in ("true", "false") or _is_number(value)):
+        setting = SETTINGS.get(key.replace("-", "_"))
+        if setting and value and _is_value_of(setting, value):
             raise InputError(f"{key} comes after a `---` line, where settings are not read. Remove that line.")
 
 
-def _is_number(text: str) -> bool:
+def _is_value_of(setting: Setting, value: Any) -> bool:
     try:
-        float(text)
-    except ValueError:
+        setting.check(typed(setting, value))
+    except InputError:
         return False
-    return True
+    is_free_text = setting.kind is str and not setting.rule.choices
+    return not is_free_text or ("/" in value and " " not in value)
 
 
 def _entries(document: yaml.Node) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from txl.config.schema import SETTINGS, Config
 from txl.config.values import nearest_hint, typed
 from txl.errors import InputError
 
+MOST_BASES = 20
+
 Layer = dict[str, Any]
 Source = Config | Mapping[str, Any] | str | Path | None
 
@@ -71,14 +73,14 @@ def _layers(source: object, ignored: dict[str, str]) -> list[Layer]:
 def _file_layers(path: Path, ignored: dict[str, str], children: tuple[Path, ...]) -> list[Layer]:
     if path.resolve() in children:
         raise InputError(f"{path} is its own base, directly or through other files. Remove one `base` line.")
-    if len(children) > 20:
-        raise InputError(f"{path} ends a chain of over 20 `base` files. Merge some.")
+    if len(children) > MOST_BASES:
+        raise InputError(f"{path} ends a chain of over {MOST_BASES} `base` files. Merge some.")
     entries = read_settings(path)
     try:
         given = translate(entries, ignored, is_file=True)
         base = given.pop("base", None)
-        if isinstance(base, list):
-            raise InputError("base is a list. It must name one preset or file.")
+        if base == "" or isinstance(base, list):
+            raise InputError("base must name one preset or file.")
         layer = _typed_layer(given)
         base_path = find_settings(base, beside=path.parent) if base else None
     except InputError as error:

@@ -8,8 +8,8 @@ from txl.config.schema import SETTINGS, Config
 from txl.config.values import typed
 from txl.errors import InputError
 
-# A password may hold "/" or "@", so it runs to the last "@". "host:9000/a@b" is a port and a path, not a password.
-USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/]*)@")
+# A password may hold "/" or "@", so it runs to the last "@".
+USER_INFO = re.compile(r"(?<=://)(?:[^\s/:@]*:\S*|[^\s/]*)@")
 QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*[^\s'\".,:;)]")
 
 

@@ -34,8 +34,7 @@ def typed(setting: Setting, value: Any) -> Any:
 def _scalar(setting: Setting, value: Any) -> Any:
     try:
         if setting.kind is str:
-            text = os.fsdecode(value)
-            return next((choice for choice in setting.rule.choices if str(choice).lower() == text.lower()), text)
+            return _text(setting, os.fsdecode(value))
         text = str(value).strip()
         if setting.kind is bool:
             return BOOLEANS[text.lower()]
@@ -47,6 +46,13 @@ def _scalar(setting: Setting, value: Any) -> Any:
     except (TypeError, ValueError, KeyError, ArithmeticError):
         pass
     raise InputError(f"{setting.name} is {reprlib.repr(value)}. It must be {KINDS[setting.kind]}.")
+
+
+def _text(setting: Setting, text: str) -> str:
+    if "\0" in text:
+        raise ValueError(text)
+    choices = {str(choice).lower(): str(choice) for choice in setting.rule.choices}
+    return choices.get(text.lower()) or os.path.expanduser(text)
 
 
 def shown(value: Any) -> str:
