@@ -12,4 +12,4 @@ if __name__ == "__main__":
     except ModuleNotFoundError as error:
         sys.exit("error: " + str(error) + ". Run: bash scripts/setup.sh && source .venv/bin/activate")
 
-    sys.exit(main(["eval", *sys.argv[1:]]))
+    sys.exit(main(["eval"] + sys.argv[1:]))  # noqa: RUF005 (Python 2 must reach the message above)

@@ -4,7 +4,10 @@
 
 ROOT=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 VENV=$ROOT/.venv
-ACTIVE_PYTHON=${TXL_PYTHON:-$(command -v python || command -v python3 || true)}
+ACTIVE_PYTHON=${TXL_PYTHON:-$(command -v python || true)}
+if [ -z "${TXL_PYTHON:-}" ] && ! "$ACTIVE_PYTHON" -c 'import importlib.util' 2>/dev/null; then
+    ACTIVE_PYTHON=$(command -v python3 || true)  # `python` is missing, or is Python 2
+fi
 
 fail() {
     echo "error: $*" >&2

@@ -64,6 +64,11 @@ def test_a_bad_command_line_gets_one_line_and_status_2(argv, message, capsys):
         (TxlError("The loss diverged."), 1, "The loss diverged."),
         (OSError(errno.ENOSPC, "No space left on device", "runs/a"), 1, "runs/a: No space left on device."),
         (KeyboardInterrupt(), 130, "Interrupted."),
+        (
+            ModuleNotFoundError("No module named 'mindspore'"),
+            1,
+            f"No module named 'mindspore' in {sys.executable}. Run: bash scripts/setup.sh && source .venv/bin/activate",
+        ),
     ],
 )
 def test_expected_failures_have_a_status_and_no_traceback(error, status, message, monkeypatch, capsys):

@@ -59,6 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror or error}.", 1)
+    except ModuleNotFoundError as error:
+        return _fail(f"{error} in {sys.executable}. Run: bash scripts/setup.sh && source .venv/bin/activate", 1)
     except MemoryError:
         return _fail("Out of memory. Lower batch_size or the lengths; in training, try batch_chunk or recompute.", 1)
     except KeyboardInterrupt:
