@@ -22,10 +22,12 @@ SOURCES = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-fPIC", "-pthread")
 # MindSpore unloads a library with its last graph, but the kernels' threads live on.
 LINK_FLAGS = ("-shared", "-Wl,-z,nodelete")
+COMPILER_REMEDY = "Install g++ or clang++ (CXX names the one to use)"
+CACHE_REMEDY = "Set TXL_CACHE to another folder"
 
 
 class BuildError(Exception):
-    """Why there are no kernels here."""
+    """Why there are no kernels here, and the remedy."""
 
 
 def find_kernels(kernels: str, device: str = "CPU", *, float32: bool = True) -> Path | None:
@@ -40,32 +42,31 @@ def find_kernels(kernels: str, device: str = "CPU", *, float32: bool = True) -> 
     try:
         return build()
     except BuildError as error:
-        remedy = "Install g++ or clang++, or name a compiler in CXX"
         if kernels == "native":
-            raise InputError(f"kernels=native, but {error}. {remedy}; or use --kernels graph.") from error
-        _notice(f"Running the slower portable graph, because {error}. {remedy}.")
+            raise InputError(f"kernels=native, but {error}, or use --kernels graph.") from error
+        _notice(f"Running the slower portable graph, because {error}.")
         return None
 
 
 def build(flags: Sequence[str] = ("-march=native",)) -> Path:
     """The compiled library, from the cache if this source, compiler and CPU have met before."""
     if sys.platform != "linux":
-        raise BuildError("MindSpore runs C++ kernels only on Linux")
-    command = [*_compiler(), *FLAGS, *flags]
+        raise BuildError("MindSpore runs C++ kernels only on Linux. Move there")
+    command = [*compiler(), *FLAGS, *flags]
     # The predefined macros name the compiler's version and every feature of the CPU that it will use.
     key = hashlib.sha256(f"{command}{_run([*command, '-dM', '-E', '-x', 'c++', os.devnull])}".encode())
     for source in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
         key.update(source.read_bytes())
     library = cache_folder("kernels").absolute() / f"{key.hexdigest()[:20]}.so"
     if ":" in str(library):
-        raise BuildError(f"MindSpore cannot load {library}, whose path has a colon (set TXL_CACHE)")
+        raise BuildError(f"MindSpore cannot load {library}, whose path has a colon. {CACHE_REMEDY}")
     try:
         if not library.exists():
             _compile(command, library)
         if not any(flag.startswith("-fsanitize") for flag in flags):  # those load only into a prepared process
             ctypes.CDLL(str(library))
     except OSError as error:
-        raise BuildError(f"the kernels cannot be kept in or loaded from {library.parent} ({error})") from error
+        raise BuildError(f"the kernels cannot be stored or loaded ({error}). {CACHE_REMEDY}") from error
     return library
 
 
@@ -81,23 +82,25 @@ def _compile(command: list[str], library: Path) -> None:
         built.replace(library)
 
 
-def _compiler() -> list[str]:
+def compiler() -> list[str]:
     if named := shlex.split(os.environ.get("CXX", "")):
         return named
     for name in ("g++", "clang++", "c++"):
         if shutil.which(name):
             return [name]
-    raise BuildError("no C++ compiler was found")
+    raise BuildError(f"no C++ compiler was found. {COMPILER_REMEDY}")
 
 
 def _run(command: list[str]) -> str:
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:
-        raise BuildError(f"the C++ compiler {command[0]} did not start ({error.strerror})") from error
+        raise BuildError(
+            f"the C++ compiler {command[0]} did not start ({error.strerror}). {COMPILER_REMEDY}"
+        ) from error
     if done.returncode != 0:
         reason = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
-        raise BuildError(f"the C++ compiler {command[0]} failed ({reason})")
+        raise BuildError(f"the C++ compiler {command[0]} failed ({reason}). {COMPILER_REMEDY}")
     return done.stdout
 
 

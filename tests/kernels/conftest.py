@@ -1,0 +1,13 @@
+import pytest
+
+from txl.model.kernels.library import BuildError, build, compiler
+
+
+@pytest.fixture(scope="session")
+def library(private_cache):
+    """Only a missing compiler is a reason to skip: a build that fails is a failure."""
+    try:
+        compiler()
+    except BuildError as error:
+        pytest.skip(str(error))
+    return build()
