@@ -1,0 +1,1 @@
+"""Evaluating, scoring and generating with a trained model."""

@@ -1,0 +1,9 @@
+"""The model, as MindSpore Cells. Start at `transformer.py`.
+
+Tensor names end in their axes:
+
+    B  streams        T  targets of a segment       Q  queries: ext_len + T
+    M  memory rows    K  keys: M + Q                P  distances
+    D  model width    H  heads     E  head width    F  H * E
+    V  vocabulary     N  B * T
+"""

@@ -1,0 +1,112 @@
+"""Memory for frozen weights: keys, values and projected positions are computed once, and kept in place."""
+
+import mindspore as ms
+import numpy as np
+from mindspore import Parameter, Tensor, nn, ops
+
+from txl.config import Span
+from txl.model.attention import Attention, split_keys_and_values
+from txl.model.transformer import MemTransformerLM
+from txl.model.view import View, blocked, check_span, encode_distances, farthest_distance, from_end, reach_of
+
+
+class Cache(nn.Cell):
+    """Reads segments as `Recurrence` does, and gives the same hidden states, with far less work.
+
+    Each layer's keys and values lie in a ring of K slots. A window is written at the cursor, over the oldest rows,
+    and the caller then moves the cursor on by the segment's length. A window may be shorter than the span's.
+    """
+
+    def __init__(self, model: MemTransformerLM, span: Span, streams: int) -> None:
+        super().__init__(auto_prefix=False)
+        architecture = model.architecture
+        check_span(architecture, span)
+        self.model = model
+        self.mem_len, self.ext_len, self.reach = span.mem_len, span.ext_len, reach_of(architecture, span)
+        self.zero_memory = architecture.zero_memory and span.mem_len > 0
+        self.slots = span.mem_len + span.window
+        self.slot_K = Tensor(np.arange(self.slots, dtype=np.int32))
+        self.distances = min(self.slots, farthest_distance(architecture, span) + 1)
+        self.positions_P = encode_distances(
+            architecture, span, self.slots if architecture.attn_type >= 2 else self.distances
+        )
+        shape = (architecture.n_head, streams, self.slots, architecture.d_head)
+        rings = [
+            LayerCache(layer.attention, shape, self.distances, f"cache.{n}") for n, layer in enumerate(model.layers)
+        ]
+        self.rings = nn.CellList(rings, auto_prefix=False)
+
+    def construct(self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, cursor: Tensor) -> Tensor:
+        """The segment's hidden states, [B, T, D]. `position_B` and `length_B` are as in `Recurrence`."""
+        query_Q = self.slot_K[: tokens_BQ.shape[1]]
+        history_B = ops.minimum(position_B - self.ext_len, self.mem_len)
+        if self.zero_memory:
+            history_B = ops.maximum(history_B, self.mem_len)
+        # A later row of the window appears as a distance beyond the history, and so is hidden.
+        distance_QK = ((query_Q + cursor + self.slots).reshape(-1, 1) - self.slot_K) % self.slots
+        view: View = {
+            "history_B": history_B,
+            "reach": self.reach,
+            "blocked_1BQK": blocked(distance_QK, query_Q, history_B, self.reach),
+            "from_end_BQ": from_end(query_Q, length_B, self.ext_len),
+            "positions_P": self.positions_P,
+            "dropout_keys_B": None,
+            "cursor": cursor,
+            "lookup_QK": ((query_Q + 1) * self.distances - 1).reshape(-1, 1)
+            - ops.minimum(distance_QK, self.distances - 1),
+        }
+        hidden_BQD, _ = self.model(tokens_BQ, [self.rings[n] for n in range(len(self.rings))], view)
+        return hidden_BQD[:, self.ext_len :] if self.ext_len else hidden_BQD
+
+
+class Prime(nn.Cell):
+    """Fills a cache from the model's present weights. Call it before the first pass, and when they have changed."""
+
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(auto_prefix=False)
+        self.rings, self.positions_P = cache.rings, cache.positions_P
+        self.zeros_11D = Tensor(np.zeros((1, 1, cache.model.architecture.d_model), np.float32))
+
+    def construct(self) -> bool:
+        for n in range(len(self.rings)):
+            self.rings[n].prime(self.positions_P, self.zeros_11D)
+        return True
+
+
+class LayerCache(nn.Cell):
+    def __init__(self, attention: Attention, shape: tuple[int, int, int, int], distances: int, name: str) -> None:
+        super().__init__(auto_prefix=False)
+        heads, streams, self.slots, width = shape
+        self.attention = attention
+        self.k_HBKE, self.v_HBKE = _buffer(f"{name}.keys", shape), _buffer(f"{name}.values", shape)
+        positions = attention.positions
+        self.r_HPE = None if positions is None else _buffer(f"{name}.positions", (heads, distances, width))
+        self.r_score_H1P = _buffer(f"{name}.scores", (heads, 1, distances)) if hasattr(positions, "scores") else None
+        self.ring_HB13 = Tensor(np.stack(np.indices((heads, streams, 1), np.int32), axis=-1))
+        self.slot_axis_3 = Tensor(np.array([0, 0, 1], np.int32))
+        self.slot_K = Tensor(np.arange(self.slots, dtype=np.int32))
+        self.write = ops.ScatterNdUpdate()
+
+    def construct(self, q_BQF: Tensor, kv_BQ2F: Tensor, view: View) -> Tensor:
+        k_HBQE, v_HBQE = split_keys_and_values(kv_BQ2F, self.attention.n_head)
+        slot_Q = (self.slot_K[: q_BQF.shape[1]] + view["cursor"]) % self.slots
+        places_HBQ3 = self.ring_HB13 + slot_Q.reshape(-1, 1) * self.slot_axis_3
+        self.write(self.k_HBKE, places_HBQ3, k_HBQE)
+        self.write(self.v_HBKE, places_HBQ3, v_HBQE)
+        return self.attention.attend(q_BQF, self.k_HBKE, self.v_HBKE, self.r_HPE, self.r_score_H1P, view)
+
+    def prime(self, positions_P: Tensor, zeros_11D: Tensor) -> bool:
+        # The rings start as a memory of zeros would, which only zero_memory lets a query see.
+        k_H11E, v_H11E = split_keys_and_values(self.attention.remembered(zeros_11D), self.attention.n_head)
+        ops.assign(self.k_HBKE, ops.broadcast_to(k_H11E, self.k_HBKE.shape))
+        ops.assign(self.v_HBKE, ops.broadcast_to(v_H11E, self.v_HBKE.shape))
+        if self.r_HPE is not None:
+            r_HPE, r_score_H1P = self.attention.position_heads(positions_P)
+            ops.assign(self.r_HPE, r_HPE)
+            if r_score_H1P is not None:
+                ops.assign(self.r_score_H1P, r_score_H1P)
+        return True
+
+
+def _buffer(name: str, shape: tuple[int, ...]) -> Parameter:
+    return Parameter(Tensor(np.zeros(shape, np.float32), ms.float32), name=name, requires_grad=False)

@@ -1,0 +1,112 @@
+"""The adaptive softmax (Grave et al., 2017): a head of frequent words, and tails that are scored only where needed."""
+
+import math
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+
+from txl.model.attention import HIDDEN_SCORE
+from txl.model.backend import Backend
+from txl.model.basics import Linear, Product
+from txl.model.weights import Weights
+
+
+class AdaptiveSoftmax(nn.Cell):
+    """With no cutoffs, the plain softmax. Tail k (from 1) is the head's column -k, as in the paper's code."""
+
+    def __init__(self, weights: Weights, backend: Backend) -> None:
+        super().__init__(auto_prefix=False)
+        self.cutoffs = tuple(weights.architecture.cutoffs)
+        clusters = range(len(self.cutoffs) + 1)
+        self.clusters = nn.CellList([ClusterLogits(weights, k, backend) for k in clusters], auto_prefix=False)
+
+    def construct(self, hidden_BTD: Tensor, targets_BT: Tensor, tail_rows: tuple[Tensor, ...]) -> Tensor:
+        """Each target's loss. `tail_rows` lists, for each tail, the rows whose target is in it, padded with N."""
+        hidden_ND, targets_N = hidden_BTD.reshape(-1, hidden_BTD.shape[-1]), targets_BT.reshape(-1)
+        count = targets_N.shape[0]
+        losses_N = cross_entropy(self.clusters[0](hidden_ND), self.head_columns(targets_N))
+        for tail in range(len(self.cutoffs)):
+            cluster, rows = self.clusters[tail + 1], ops.minimum(tail_rows[tail], count - 1)
+            logits = cluster(ops.gather(hidden_ND, rows, 0))
+            columns = ops.gather(targets_N, rows, 0) - self.cutoffs[tail]
+            losses = cross_entropy(logits, ops.minimum(ops.maximum(columns, 0), logits.shape[1] - 1))
+            losses_N = losses_N + ops.unsorted_segment_sum(losses, tail_rows[tail], count + 1)[:count]
+        return losses_N.reshape(targets_BT.shape)
+
+    def head_columns(self, targets_N: Tensor) -> Tensor:
+        if not self.cutoffs:
+            return targets_N
+        # A tail word starts at the last column, and moves one left for each further cutoff that it passes.
+        in_tail_N = ops.cast(targets_N >= self.cutoffs[0], ms.int32)
+        columns_N = ops.minimum(targets_N, self.cutoffs[0]) + in_tail_N * (len(self.cutoffs) - 1)
+        for cutoff in self.cutoffs[1:]:
+            columns_N = columns_N - ops.cast(targets_N >= cutoff, ms.int32)
+        return columns_N
+
+    def log_probs(self, hidden_BTD: Tensor) -> Tensor:
+        """Log-probabilities of the whole vocabulary, [B, T, V]."""
+        hidden_ND = hidden_BTD.reshape(-1, hidden_BTD.shape[-1])
+        result = ops.log_softmax(self.clusters[0](hidden_ND), -1)
+        if self.cutoffs:
+            parts = [result[:, : self.cutoffs[0]]]
+            for tail in range(1, len(self.clusters)):
+                column = result.shape[1] - tail
+                parts.append(result[:, column : column + 1] + ops.log_softmax(self.clusters[tail](hidden_ND), -1))
+            result = ops.cat(parts, 1)
+        return result.reshape(hidden_BTD.shape[:-1] + (-1,))
+
+
+class ClusterLogits(nn.Cell):
+    """One cluster's logits. The head's are followed by one for each tail."""
+
+    def __init__(self, weights: Weights, cluster: int, backend: Backend) -> None:
+        super().__init__(auto_prefix=False)
+        architecture = weights.architecture
+        table, rows = architecture.table_of(cluster)
+        self.weight = weights.take(f"crit.out_layers.{table}.weight", rows)
+        self.bias = weights.take(f"crit.out_layers.{table}.bias", rows)
+        self.leads_tails = cluster == 0 and bool(architecture.cutoffs)
+        if self.leads_tails:
+            self.tail_weight, self.tail_bias = weights.take("crit.cluster_weight"), weights.take("crit.cluster_bias")
+        projected = architecture.is_projected(cluster)
+        self.project = (
+            Linear(backend, weights.take(f"crit.out_projs.{cluster}"), transpose=False) if projected else None
+        )
+        self.product = Product(backend, transpose=True)
+
+    def construct(self, hidden_ND: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if self.leads_tails:
+            weight, bias = ops.cat((weight, self.tail_weight), 0), ops.cat((bias, self.tail_bias), 0)
+        return ops.bias_add(self.product(self.narrow(hidden_ND), weight), bias)
+
+    def narrow(self, hidden_ND: Tensor) -> Tensor:
+        return hidden_ND if self.project is None else self.project(hidden_ND)
+
+
+class SampledSoftmax(nn.Cell):
+    """A training loss that ranks each target against S log-uniform negatives only (Jean et al., 2015)."""
+
+    def __init__(self, softmax: AdaptiveSoftmax) -> None:
+        super().__init__(auto_prefix=False)
+        self.words = softmax.clusters[0]
+        size = self.words.weight.shape[0]
+        self.log_chance_V = Tensor(np.log(np.log1p(1 / np.arange(1, size + 1)) / math.log(size + 1)).astype(np.float32))
+
+    def construct(self, hidden_BTD: Tensor, targets_BT: Tensor, negatives_S: Tensor) -> Tensor:
+        hidden = self.words.narrow(hidden_BTD.reshape(-1, hidden_BTD.shape[-1]))
+        targets_N = targets_BT.reshape(-1)
+        true_N = (hidden * ops.gather(self.words.weight, targets_N, 0)).sum(1) + self.offset(targets_N)
+        false_NS = self.words.product(hidden, ops.gather(self.words.weight, negatives_S, 0)) + self.offset(negatives_S)
+        false_NS = ops.masked_fill(false_NS, ops.equal(targets_N.reshape(-1, 1), negatives_S), HIDDEN_SCORE)
+        logits = ops.cat((true_N.reshape(-1, 1), false_NS), 1)
+        return cross_entropy(logits, ops.zeros_like(targets_N)).reshape(targets_BT.shape)
+
+    def offset(self, ids: Tensor) -> Tensor:
+        """A word's bias, less the log of its chance of being drawn."""
+        return ops.gather(self.words.bias, ids, 0) - ops.gather(self.log_chance_V, ids, 0)
+
+
+def cross_entropy(logits: Tensor, columns: Tensor) -> Tensor:
+    return -ops.gather_d(ops.log_softmax(logits, -1), 1, columns.reshape(-1, 1)).reshape(-1)
