@@ -13,7 +13,7 @@ from txl.cli.flags import Parser
 from txl.config import redact
 from txl.config.values import nearest_hint
 from txl.errors import InputError, TxlError
-from txl.runtime import quiet_framework
+from txl.runtime import quiet_framework, serve_if_scheduler
 
 COMMANDS = {
     "train": "train a model, or resume a run",
@@ -83,6 +83,7 @@ def _dispatch(argv: list[str]) -> int:
         args = parser.parse_args(flags)
     except SystemExit:  # --help was printed; a bad flag is an InputError
         return 0
+    serve_if_scheduler()
     with _messages(progress_to_stdout=name == "train"):
         return int(command.run(args))
 
