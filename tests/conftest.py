@@ -18,4 +18,5 @@ def shared():
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TXL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("TXL_OFFLINE", "1")
         yield

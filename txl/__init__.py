@@ -1,1 +1,31 @@
-"""Transformer-XL language modelling on MindSpore."""
+"""Transformer-XL language modelling on MindSpore.
+
+Importing txl does not import MindSpore; the first use of one of these names does.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from txl.errors import InputError, TxlError
+
+if TYPE_CHECKING:
+    from txl.api import load, train
+    from txl.inference.reader import token_losses
+    from txl.model.transformer import MemTransformerLM, load_state
+
+__all__ = ["InputError", "MemTransformerLM", "TxlError", "load", "load_state", "token_losses", "train"]
+
+_HOMES = {
+    "MemTransformerLM": "txl.model.transformer",
+    "load": "txl.api",
+    "load_state": "txl.model.transformer",
+    "token_losses": "txl.inference.reader",
+    "train": "txl.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'txl' has no attribute {name!r}")
+    importlib.import_module("txl.runtime").quiet_framework()
+    return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,0 +1,70 @@
+"""Where a run's lines and numbers go: log.txt, metrics.jsonl and TensorBoard."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from txl.storage import Run
+
+logger = logging.getLogger(__name__)
+
+Record = Callable[[Mapping[str, Any]], None]
+CURVES = ("loss", "bpc", "ppl", "lr", "grad_norm", "tokens_per_s", "loss_scale")
+
+
+@contextmanager
+def console() -> Iterator[None]:
+    """Show txl's lines, in a program that has not set logging up."""
+    package = logging.getLogger("txl")
+    with ExitStack() as stack:
+        if package.level == logging.NOTSET:
+            package.setLevel(logging.INFO)
+            stack.callback(package.setLevel, logging.NOTSET)
+        if not package.hasHandlers():
+            stack.enter_context(_handled_by(logging.StreamHandler(sys.stdout)))
+        yield
+
+
+@contextmanager
+def journal(run: Run | None, step: int, tensorboard: bool) -> Iterator[Record]:
+    """Yields the function that records a row of metrics. Ranks without the run folder record nothing."""
+    if run is None:
+        yield lambda row: None
+        return
+    with ExitStack() as stack:
+        stack.enter_context(_handled_by(logging.FileHandler(run.log_path, encoding="utf-8")))
+        writer = _open_tensorboard(run, step) if tensorboard else None
+        if writer is not None:
+            stack.enter_context(closing(writer))
+
+        def record(row: Mapping[str, Any]) -> None:
+            # JSON has no NaN, which is the gradient norm of a step that overflowed.
+            run.record({name: None if value != value else value for name, value in row.items()})
+            for name in CURVES if writer is not None else ():
+                if name in row:
+                    writer.add_scalar(f"{row['event']}/{name}", row[name], row["step"])
+
+        yield record
+
+
+def _open_tensorboard(run: Run, step: int) -> Any:
+    try:
+        from tensorboardX import SummaryWriter
+    except (ImportError, TypeError):  # an old protobuf fails it with a TypeError
+        logger.warning("No TensorBoard events are written: tensorboardX is missing. Run: pip install tensorboardX")
+        return None
+    # The suffix keeps a quick restart from reusing a file's name; purge_step hides what a dead run logged later.
+    return SummaryWriter(str(run.tensorboard_path), purge_step=step + 1, flush_secs=30, filename_suffix=f".{step}")
+
+
+@contextmanager
+def _handled_by(handler: logging.Handler) -> Iterator[None]:
+    package = logging.getLogger("txl")
+    package.addHandler(handler)
+    try:
+        yield
+    finally:
+        package.removeHandler(handler)
+        handler.close()

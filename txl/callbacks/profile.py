@@ -1,0 +1,33 @@
+"""The `profile` setting: MindSpore's profiler over a few steps."""
+
+import logging
+from pathlib import Path
+
+from mindspore import Callback, Profiler, RunContext
+
+logger = logging.getLogger(__name__)
+
+PROFILED_STEPS = 5
+
+
+class Profile(Callback):
+    """Starts after the first step, which compiles."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._steps, self._running = folder, 0, False
+        self._profiler = Profiler(output_path=str(folder), start_profile=False)
+
+    def on_train_step_end(self, run_context: RunContext) -> None:
+        self._steps += 1
+        if self._steps == 1:
+            self._profiler.start()
+            self._running = True
+        elif self._steps > PROFILED_STEPS:
+            self.on_train_end(run_context)
+
+    def on_train_end(self, run_context: RunContext) -> None:
+        if self._running:
+            self._running = False
+            self._profiler.stop()
+            self._profiler.analyse()
+            logger.info("The profile is in %s", self.folder)

@@ -1,0 +1,89 @@
+"""Stopping with nothing lost: on SIGTERM, on Ctrl-C and at max_minutes, on all ranks at one step."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+from contextlib import ExitStack
+
+import numpy as np
+from mindspore import Callback, RunContext
+
+from txl.callbacks.progress import Training
+from txl.callbacks.save import Save
+from txl.config import Config
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.5
+
+
+class Alarm(ExitStack):
+    """Rings on a signal, or when max_minutes have passed since `began`. After a signal the process has a deadline."""
+
+    def __init__(self, config: Config, began: float) -> None:
+        super().__init__()
+        self.deadline = config.stop_deadline
+        self.time_limit = began + 60 * config.max_minutes if config.max_minutes else None
+        self._signalled, self._left = threading.Event(), threading.Event()
+
+    def ringing(self) -> bool:
+        return self._signalled.is_set() or (self.time_limit is not None and time.monotonic() >= self.time_limit)
+
+    def __enter__(self) -> "Alarm":
+        if threading.current_thread() is not threading.main_thread():
+            return self  # only the main thread may handle signals
+        # Python's handlers wait until the main thread leaves C++, which it never does in a dead collective.
+        # The wake-up socket hears of a signal at once.
+        receiver, sender = socket.socketpair()
+        sender.setblocking(False)
+        self.enter_context(sender)
+        self.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sender.fileno()))
+        for number in (signal.SIGTERM, signal.SIGINT):  # MindSpore passes Ctrl-C on as SIGTERM
+            previous = signal.signal(number, lambda *_: self._signalled.set())
+            self.callback(signal.signal, number, previous or signal.SIG_DFL)
+        self.callback(self._left.set)
+        threading.Thread(target=self._enforce_deadline, args=(receiver,), daemon=True).start()
+        return self
+
+    def _enforce_deadline(self, receiver: socket.socket) -> None:
+        with receiver:
+            while (number := receiver.recv(1)) and number[0] not in (signal.SIGTERM, signal.SIGINT):
+                pass
+            if number and not self._left.wait(self.deadline):
+                logger.error(
+                    "The run did not finish saving within stop_deadline, %g s. Its earlier checkpoints are whole.",
+                    self.deadline,
+                )
+                os._exit(1)
+
+
+class Stop(Callback):
+    """Polls the alarm and the save clock.
+
+    A poll waits for the device and for the other ranks, so there it happens only about twice a second.
+    """
+
+    def __init__(self, trainer: Training, alarm: Alarm, save: Save, polls_are_free: bool) -> None:
+        self.trainer, self.alarm, self.save, self.polls_are_free = trainer, alarm, save, polls_are_free
+        self.rang = False
+        self._next_poll = 0
+        self._last_poll = time.monotonic(), trainer.progress.step
+
+    def on_train_step_end(self, run_context: RunContext) -> None:
+        step, ranks = self.trainer.progress.step, self.trainer.ranks
+        if step < self._next_poll:
+            return
+        self.trainer.settle()
+        (then, step_then), self._last_poll = self._last_poll, (time.monotonic(), step)
+        pace = (self._last_poll[0] - then) / (step - step_then)
+        votes = ranks.gather(np.array([self.alarm.ringing(), self.save.overdue, pace], np.float64))
+        ringing, overdue, pace = votes.max(axis=0)
+        self._next_poll = step + (1 if self.polls_are_free else int(POLL_SECONDS / max(pace, 1e-3)))
+        if overdue:
+            self.save.save()
+        if ringing:
+            self.rang = True
+            run_context.request_stop()

@@ -1,0 +1,68 @@
+"""Validation: every eval_interval steps, and at max_step."""
+
+import logging
+import time
+from collections.abc import Callable
+
+import numpy as np
+from mindspore import Callback, RunContext
+
+from txl.callbacks.journal import Record
+from txl.callbacks.progress import Training
+from txl.data import Corpus
+from txl.inference.evaluate import AbandonedError, Evaluator, format_score
+
+logger = logging.getLogger(__name__)
+
+
+class Validate(Callback):
+    def __init__(
+        self, trainer: Training, evaluator: Evaluator, corpus: Corpus, record: Record, must_stop: Callable[[], bool]
+    ) -> None:
+        self.trainer, self.evaluator, self.corpus = trainer, evaluator, corpus
+        self.record, self.must_stop = record, must_stop
+
+    @property
+    def due(self) -> bool:
+        """It stays due if a stop cuts it short, and the resumed run then begins with it."""
+        config, progress = self.trainer.config, self.trainer.progress
+        scheduled = progress.step % config.eval_interval == 0 or progress.step == config.max_step
+        return scheduled and progress.validated_step < progress.step
+
+    def on_train_step_end(self, run_context: RunContext) -> None:
+        self.run_if_due()
+        if self.due:
+            run_context.request_stop()
+
+    def run_if_due(self) -> None:
+        if not self.due:
+            return
+        config, progress = self.trainer.config, self.trainer.progress
+        self.trainer.settle()
+        began = time.perf_counter()
+        try:
+            result = self.evaluator.evaluate(self.corpus, "valid", config.max_eval_steps, self.must_stop)
+        except AbandonedError:
+            return
+        progress.count_validation(result.loss, config.patience)
+        self.record({"event": "valid", "step": progress.step, **result.to_dict()})
+        number, seconds = -(-progress.step // config.eval_interval), time.perf_counter() - began
+        logger.info(
+            "| Eval %3d at step %8d | time: %5.2fs | %s | %s",
+            number,
+            progress.step,
+            seconds,
+            result.result(),
+            result.conditions(),
+        )
+        if not result.loss < (baseline := frequency_loss(self.corpus)):
+            logger.warning(
+                "Validation is no better than symbol frequencies alone (%s). If that lasts, lower lr or raise warmup_step.",
+                " ".join(format_score(baseline, result.metric).split()),
+            )
+
+
+def frequency_loss(corpus: Corpus) -> float:
+    """The validation loss of a model that knows only how often each symbol occurs in training."""
+    chances = (corpus.counts + 1) / (corpus.counts + 1).sum()
+    return float(-np.log(chances[corpus.split("valid")[:1_000_000]]).mean())

@@ -1,0 +1,132 @@
+"""The loss of a split, in which every id but the first is scored exactly once."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from txl.config import Span
+from txl.data import Corpus
+from txl.data.streams import deal, pick, scoring_streams
+from txl.inference.reader import Reader
+from txl.model.transformer import MemTransformerLM
+from txl.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 60  # some schedulers end a job that has gone silent
+
+
+def score_of(loss: float, metric: str) -> float:
+    """A mean loss in nats, as bits per character or as perplexity."""
+    if metric == "bpc":
+        return loss / math.log(2)
+    return math.exp(loss) if not loss > 700 else math.inf
+
+
+def format_score(loss: float, metric: str) -> str:
+    return f"{metric} {score_of(loss, metric):{'9.5f' if metric == 'bpc' else '9.3f'}}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    """A score, with all that is needed to reproduce it."""
+
+    split: str
+    loss: float
+    metric: str
+    tokens: int
+    tokens_per_s: float
+    span: Span
+    batch_size: int
+    device: str
+    precision: str
+    bits_per_byte: float | None = None
+    unknown_share: float | None = None
+
+    @property
+    def bpc(self) -> float:
+        return score_of(self.loss, "bpc")
+
+    @property
+    def ppl(self) -> float:
+        return score_of(self.loss, "ppl")
+
+    def to_dict(self) -> dict[str, Any]:
+        facts = {name: value for name, value in asdict(self).items() if value is not None}
+        metric, span = facts.pop("metric"), facts.pop("span")
+        return {"split": self.split, "loss": self.loss, metric: score_of(self.loss, metric), **facts, **span}
+
+    @classmethod
+    def from_dict(cls, facts: Mapping[str, Any]) -> "Evaluation":
+        span = Span(**{field.name: facts[field.name] for field in fields(Span)})
+        own = {field.name: facts[field.name] for field in fields(cls) if field.name in facts}
+        return cls(metric="bpc" if "bpc" in facts else "ppl", span=span, **own)
+
+    def result(self) -> str:
+        return f"{self.split} loss {self.loss:7.4f} | {self.split} {format_score(self.loss, self.metric)}"
+
+    def conditions(self) -> str:
+        span = self.span
+        parts = [f"{self.tokens:,} tokens", f"tgt_len {span.tgt_len}", f"mem_len {span.mem_len}"]
+        parts += [f"ext_len {span.ext_len}"] * bool(span.ext_len)
+        parts += [f"clamp_len {span.clamp_len}", f"same_length {span.same_length}", f"batch_size {self.batch_size}"]
+        if self.bits_per_byte is not None:
+            parts.append(f"bits per byte {self.bits_per_byte:.5f}")
+        if self.unknown_share is not None:
+            parts.append(f"unknown {self.unknown_share:.2%}")
+        return " | ".join(parts)
+
+
+class AbandonedError(Exception):
+    """An evaluation gave way to a request to stop."""
+
+
+class Evaluator:
+    """Cuts a split into `batch_size` streams, and shares them out among the ranks."""
+
+    def __init__(self, model: MemTransformerLM, span: Span, batch_size: int, runtime: Runtime) -> None:
+        self.batch_size, self.runtime = batch_size, runtime
+        self.stream_numbers = deal(batch_size, runtime.ranks.size)[runtime.ranks.rank]
+        self.reader = Reader(model, span, len(self.stream_numbers))
+
+    def evaluate(
+        self, corpus: Corpus, split: str, max_steps: int = -1, must_stop: Callable[[], bool] = lambda: False
+    ) -> Evaluation:
+        """Every rank must call this. `max_steps` above 0 caps the segments of each stream."""
+        ids, reader = corpus.split(split), self.reader
+        streams = pick(scoring_streams(len(ids), self.batch_size), self.stream_numbers)
+        total, tokens, abandoned = 0.0, 0, False
+        began = spoke = time.perf_counter()
+        compiled_before = reader.compile_seconds
+        for segment, losses_BT in reader.losses(ids, streams, max_steps if max_steps > 0 else None):
+            total += float(losses_BT.sum(dtype=np.float64))
+            tokens += int(segment.length_B.sum())
+            if abandoned := must_stop():
+                break
+            if time.perf_counter() - spoke > HEARTBEAT_SECONDS:
+                spoke = time.perf_counter()
+                logger.info("| Scoring %s | %.0f%%", split, 100 * tokens / sum(stream.targets for stream in streams))
+        total, tokens, abandoned = self.runtime.ranks.sum(np.array([total, tokens, abandoned], np.float64)).tolist()
+        if abandoned:
+            raise AbandonedError
+        seconds = time.perf_counter() - began - (reader.compile_seconds - compiled_before)
+        size = corpus.byte_count(split) if tokens == len(ids) - 1 else None
+        precision = "float16" if self.runtime.half_products else reader.model.backend.product_dtype
+        return Evaluation(
+            split=split,
+            loss=total / tokens,
+            metric=corpus.vocabulary.metric,
+            tokens=int(tokens),
+            tokens_per_s=tokens / seconds,
+            span=reader.span,
+            batch_size=self.batch_size,
+            device=f"{self.runtime.device} {self.runtime.chip}",
+            precision=precision,
+            bits_per_byte=total / math.log(2) / size if size else None,
+            unknown_share=corpus.unknown_share(split),
+        )

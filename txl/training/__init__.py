@@ -1,0 +1,1 @@
+"""Training: `run.py` sets a run up, `trainer.py` drives it, and `step.py` is the compiled step."""

@@ -1,0 +1,172 @@
+"""What a run starts from: its own checkpoint, another model's weights, or nothing."""
+
+import logging
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import numpy as np
+
+from txl.config import Config, redact
+from txl.config.schema import ConventionSettings
+from txl.data import Corpus, open_corpus, resolve_clusters
+from txl.data.streams import training_streams
+from txl.errors import InputError
+from txl.model.shapes import architecture_of
+from txl.model.weights import initial_state
+from txl.runtime import Ranks, planned_ranks
+from txl.storage import Checkpoint, Run, open_checkpoint
+from txl.storage.checkpoint import MANIFEST, read_manifest
+
+logger = logging.getLogger(__name__)
+
+COPY_BYTES = 1 << 26
+_FROM_THE_CORPUS = ("cutoffs", "tie_projs")  # compared only once they are filled in
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: Config  # with the clusters and the corpus's place filled in
+    corpus: Corpus
+    resumed: Checkpoint | None = None
+    pretrained: Checkpoint | None = None
+
+    @property
+    def step(self) -> int:
+        return self.resumed.step if self.resumed else 0
+
+    def weights(self) -> dict[str, np.ndarray] | None:
+        if self.pretrained:
+            return _pretrained_state(self.config, self.corpus, self.pretrained)
+        return self.resumed.weights() if self.resumed else None
+
+
+def own_corpus(config: Config) -> Corpus | None:
+    """The corpus in the vocabulary built from it, checked. None if a pretrained model brings the vocabulary."""
+    if config.pretrained and not config.filter_weight:
+        return None
+    corpus = open_corpus(config)
+    _resolve(config, corpus)
+    return corpus
+
+
+def find_origin(config: Config, corpus: Corpus | None, run: Run | None, ranks: Ranks, scratch: Path) -> Origin:
+    """Rank 0, which holds `run`, chooses the checkpoint for all. `corpus` is from `own_corpus`."""
+    if run is not None and config.restart_dir:
+        if run.latest() is None:  # refuse before the copy, so that a corrected command finds the folder as it was
+            _check_same_settings(config, open_checkpoint(config.restart_dir).config, _FROM_THE_CORPUS + ("max_step",))
+        run.adopt(config.restart_dir)
+    if resumed := share_checkpoint(run.latest() if run else None, ranks, scratch):
+        _check_same_settings(config, resumed.config, _FROM_THE_CORPUS)
+        if corpus is None or corpus.vocabulary.fingerprint != resumed.vocabulary.fingerprint:
+            corpus = _in_vocabulary_of(config, resumed)
+        if corpus is None or corpus.fingerprint != resumed.progress["corpus"]:
+            raise _another_run(config, f"another text than {config.datadir or config.dataset}", "that text as datadir")
+        config = _resolve(config, corpus, resumed.config)
+        _check_same_settings(config, resumed.config)
+        return Origin(config, corpus, resumed=resumed)
+    pretrained = share_checkpoint(
+        open_checkpoint(config.pretrained) if run and config.pretrained else None, ranks, scratch
+    )
+    if corpus is not None:
+        return Origin(_resolve(config, corpus), corpus, pretrained=pretrained)
+    assert pretrained is not None
+    corpus = open_corpus(config, pretrained.vocabulary)
+    return Origin(_resolve(config, corpus, pretrained.config), corpus, pretrained=pretrained)
+
+
+def _in_vocabulary_of(config: Config, resumed: Checkpoint) -> Corpus | None:
+    try:
+        return open_corpus(config, resumed.vocabulary)
+    except InputError:
+        if config.pretrained:  # the corpus has not been opened yet, so the fault may be any
+            raise
+        return None
+
+
+def _resolve(config: Config, corpus: Corpus, earlier: Config | None = None) -> Config:
+    """Fill in what the corpus, or an `earlier` model of its vocabulary, decides; and refuse what it cannot serve."""
+    training_streams(len(corpus.epoch(config.seed, 0)), config.batch_size)
+    if config.batch_size < (ranks := planned_ranks()[1]):
+        raise InputError(f"batch_size is {config.batch_size}, and each of the {ranks} ranks needs a stream. Raise it.")
+    if earlier and earlier.adaptive and config.adaptive and not config.cutoffs:
+        config = replace(config, cutoffs=earlier.cutoffs, tie_projs=config.tie_projs or earlier.tie_projs)
+    config = resolve_clusters(config, len(corpus.vocabulary), corpus.counts)
+    return replace(config, datadir=corpus.source) if corpus.source else config
+
+
+def share_checkpoint(checkpoint: Checkpoint | None, ranks: Ranks, scratch: Path) -> Checkpoint | None:
+    """Rank 0's checkpoint on every rank. Machines that cannot see its folder get a copy under `scratch`."""
+    if ranks.size == 1:
+        return checkpoint
+    folder, manifest = ranks.share([str(checkpoint.folder), checkpoint.manifest] if checkpoint else [None, None])
+    if folder is None:
+        return None
+    try:
+        visible = read_manifest(Path(folder)).manifest == manifest
+    except InputError:
+        visible = False
+    present = ranks.share([name for name in (*manifest["files"], MANIFEST) if Path(folder, name).exists()])
+    if ranks.gather(np.array(visible)).all():
+        return Checkpoint(Path(folder), manifest)
+    copy = scratch / Path(folder).name
+    for name in present:
+        _copy_from_first(Path(folder, name), copy / name, ranks)
+    return checkpoint if ranks.rank == 0 else Checkpoint(copy, manifest)
+
+
+def _copy_from_first(source: Path, destination: Path, ranks: Ranks) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with open(source, "rb") if ranks.rank == 0 else open(destination, "wb") as file:
+        while block := ranks.share(file.read(COPY_BYTES) if ranks.rank == 0 else None):
+            if ranks.rank != 0:
+                file.write(block)
+
+
+def _check_same_settings(config: Config, stored: Config, ignored: tuple[str, ...] = ()) -> None:
+    """Refuse settings that would make the rest of the run differ from an unbroken one."""
+    changed = [
+        f"{field.name} was {getattr(stored, field.name)} and is now {getattr(config, field.name)}"
+        for field in fields(Config)
+        if not field.metadata["rule"].free
+        and field.name not in ignored
+        and getattr(stored, field.name) != getattr(config, field.name)
+        and not (field.name == "max_step" and config.max_step > stored.max_step)
+    ]
+    if changed:
+        raise _another_run(config, f"other settings: {'; '.join(changed)}", "those settings")
+
+
+def _another_run(config: Config, difference: str, same: str) -> InputError:
+    folder = redact(config.train_url)
+    return InputError(
+        f"{folder} holds a run with {difference}.\nTo continue it, give {same}. "
+        f"For a new run, choose another --train_url; add --pretrained {folder} to start from these weights."
+    )
+
+
+def _pretrained_state(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    """The checkpoint's weights. With filter_weight, those that do not fit keep their initial values."""
+    architecture, weights = architecture_of(config, len(corpus.vocabulary)), checkpoint.weights()
+    shapes = architecture.shapes()
+    same_ids = corpus.vocabulary.fingerprint == checkpoint.vocabulary.fingerprint
+    misfits = {}
+    for name in {**shapes, **weights}:
+        if name not in weights or name not in shapes:
+            misfits[name] = f"only in {'the checkpoint' if name in weights else 'this model'}"
+        elif weights[name].shape != shapes[name]:
+            misfits[name] = f"{list(weights[name].shape)} there, {list(shapes[name])} here"
+        elif not same_ids and name.startswith(("word_emb.", "crit.")):
+            misfits[name] = "another vocabulary"
+    listed = [f"{name} ({why})" for name, why in misfits.items()]
+    if misfits and not config.filter_weight:
+        raise InputError(
+            f"The pretrained weights do not fit this model: {', '.join(listed[:3])}{', ...' * (len(listed) > 3)}.\n"
+            "Give the checkpoint's model settings, or skip what differs with --filter_weight."
+        )
+    if misfits:
+        logger.warning("These pretrained tensors are skipped:\n  %s", "\n  ".join(listed))
+    for name in ("pre_lnorm", *(field.name for field in fields(ConventionSettings))):
+        if (theirs := getattr(checkpoint.config, name)) != getattr(config, name):
+            logger.warning("The pretrained model had %s %s, and this one has %s.", name, theirs, getattr(config, name))
+    kept = {name: value for name, value in weights.items() if name not in misfits}
+    return {**initial_state(architecture), **kept} if misfits else kept
