@@ -41,7 +41,6 @@ def read_architecture(foreign: Foreign) -> Settings:
     if len(tables) > 1:
         settings["cutoffs"] = tuple(accumulate(rows for rows, _ in tables[:-1]))
         settings["div_val"] = _divisor([width for _, width in tables])
-        settings["proj_same_dim"] = all(f"word_emb.emb_projs.{table}" in tensors for table in range(len(tables)))
     return settings | _attention(foreign)
 
 
@@ -68,7 +67,7 @@ def _divisor(widths: list[int]) -> int:
 
 
 def _table_shapes(foreign: Foreign) -> list[tuple[int, ...]]:
-    count = sum(name.startswith("word_emb.emb_layers.") for name in foreign.tensors)
+    count = len(set(re.findall(r"\.(?:emb|out)_layers\.(\d+)\.", " ".join(foreign.tensors))))
     return [_shape(foreign, f"word_emb.emb_layers.{table}.weight", 2) for table in range(count or 1)]
 
 
@@ -136,6 +135,6 @@ def _named(foreign: Foreign, name: str) -> str:
 
 def summary(names: Iterable[str], most: int = 5) -> str:
     """Names for a message, with an optimizer's copies of the weights counted by kind."""
-    kinds = Counter(re.sub(r"^(moment\w|adam_\w)\..+|.+(/Adam(?:_1)?)$", r"\1*\2", name) for name in names)
+    kinds = Counter(re.sub(r"^(moment\w\.|adam_\w\.).+|.+(/Adam(?:_1)?)$", r"\1*\2", name) for name in names)
     parts = [f"{kind} ({count})" if count > 1 else kind for kind, count in kinds.items()]
     return ", ".join(parts[:most]) + (f" and {len(parts) - most} more" if len(parts) > most else "")

@@ -1,5 +1,6 @@
 """A folder that Hugging Face's TransfoXLLMHeadModel saved."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -28,14 +29,14 @@ CLASS_DEFAULTS = {"mem_len": 1600, "clamp_len": 1000, "same_length": True, "laye
 def read(path: Path) -> Foreign:
     """`path` is the weights file, or any one of its shards."""
     config_path = path.parent / "config.json"
-    config = read_json(config_path) if config_path.is_file() else {}
+    if not config_path.is_file():
+        raise InputError(f"{path} needs the config.json that Hugging Face saved with it. Put that in the same folder.")
+    config = read_json(config_path)
     if config.get("model_type", "transfo-xl") != "transfo-xl":
         raise InputError(f"{config_path} describes a {config['model_type']} model, not a Transformer-XL (transfo-xl).")
     stated = settings_from(config_path, config, f"{STATED} {LENGTHS}", layer_norm_eps="layer_norm_epsilon")
 
-    stem = path.name.partition("-0")[0]
-    shards = sorted(path.parent.glob(f"{stem}-0*-of-*{path.suffix}")) if "-of-" in path.name else [path]
-    stored = {name: tensor for shard in shards for name, tensor in _load(shard).items()}
+    stored = {name: tensor for shard in _shards(path) for name, tensor in _load(shard).items()}
     their_names = {name.removeprefix("transformer."): name for name in stored}
     tensors = {ours: stored[theirs] for ours, theirs in their_names.items()}
 
@@ -58,6 +59,15 @@ def read(path: Path) -> Foreign:
         assumed=CLASS_DEFAULTS,
         their_names=their_names,
     )
+
+
+def _shards(path: Path) -> list[Path]:
+    if not (match := re.fullmatch(r"(.+)-\d+-of-(\d+)", path.stem)):
+        return [path]
+    shards = sorted(path.parent.glob(f"{match[1]}-*-of-{match[2]}{path.suffix}"))
+    if len(shards) != int(match[2]):
+        raise InputError(f"{path.parent} holds {len(shards)} of the model's {int(match[2])} shards. Download the rest.")
+    return shards
 
 
 def _load(path: Path) -> Tensors:

@@ -19,6 +19,7 @@ from txl.convert.sources import read_foreign
 from txl.convert.vocabularies import (
     CORPUS_INFO,
     FILES,
+    dataset_of,
     find_file,
     read_corpus_info,
     read_vocabulary,
@@ -77,7 +78,8 @@ def _is_ours(path: str | Path) -> bool:
 
 def _vocabulary(foreign: Foreign, given: Settings, vocab: str | Path | None) -> tuple[Vocabulary, str]:
     """The model's vocabulary, and the dataset that its checkpoint is evaluated on."""
-    n_token, dataset, datadir = token_count(foreign), given.get("dataset"), given.get("datadir")
+    n_token, datadir = token_count(foreign), given.get("datadir")
+    dataset = given.get("dataset") or dataset_of(datadir)
     if info := find_file(foreign, datadir, CORPUS_INFO):
         named = read_corpus_info(info, n_token)
         dataset = dataset or named

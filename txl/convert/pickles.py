@@ -156,7 +156,7 @@ class _Unpickler(pickle.Unpickler):
         )
 
     def load(self) -> Any:
-        if self.torch and (load_storage := vars(self).get("persistent_load")):
+        if load_storage := getattr(self, "persistent_load", None):  # torch.load sets it
             # The old format attaches each module's source, which torch would compare with the stand-in's.
             self.persistent_load = lambda key: key[1] if key[0] == "module" else load_storage(key)  # type: ignore
         return super().load()

@@ -64,10 +64,12 @@ def read(path: Path) -> Foreign:
         for ours, theirs in their_names.items()
     }
 
-    biases = []
+    biases: list[np.ndarray] = []
     while (name := f"crit.out_layers.{len(biases)}.bias") in tensors:
         biases.append(tensors[name].ravel())
-    if len(biases) > 1 and "word_emb.emb_layers.1.weight" not in tensors:  # one table, but a bias for each cluster
+    if "word_emb.emb_layers.1.weight" in tensors:
+        stated["proj_same_dim"] = all(f"word_emb.emb_projs.{cluster}" in tensors for cluster in range(len(biases)))
+    elif len(biases) > 1:  # one table, but a bias for each cluster
         stated["cutoffs"] = tuple(accumulate(len(bias) for bias in biases[:-1]))
         for cluster in range(len(biases)):
             del tensors[f"crit.out_layers.{cluster}.bias"]

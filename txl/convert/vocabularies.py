@@ -9,27 +9,33 @@ from txl.config import Config
 from txl.convert.foreign import Foreign, read_json, reading
 from txl.convert.pickles import attributes, text, unpickle
 from txl.data import Vocabulary, open_corpus
+from txl.data.standard import STANDARD
 from txl.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 FILES = ("cache.pt", "cache.pkl", "vocab.pkl", "vocab.bin", "vocab.txt")
 CORPUS_INFO = "corpus-info.json"
-STANDARD = ("enwik8", "text8", "ptb", "wt2", "wt103", "lm1b")
-WIKITEXT = {"wt2", "wt103"}
 
 
 def find_file(foreign: Foreign, datadir: str | None, *names: str) -> Path | None:
     """Tools keep their data files with the model, in data/ beside the released models' model/, or with the corpus."""
-    folder = foreign.path.parent
-    folders = [folder, *([folder.parent / "data"] if folder.name == "model" else []), *filter(None, [datadir])]
-    return next((path for place in folders for name in names if (path := Path(place, name)).is_file()), None)
+    own = foreign.path.absolute().parent
+    folders = (own, own.parent / "data" if own.name == "model" else None, datadir)
+    paths = (Path(folder, name) for folder in folders if folder for name in names)
+    return next((path for path in paths if path.is_file()), None)
+
+
+def dataset_of(datadir: str | None) -> str | None:
+    """The standard corpus that a folder is named for."""
+    name = Path(datadir or "").name.lower()
+    return next((dataset for dataset, standard in STANDARD.items() if name.startswith(standard.names)), None)
 
 
 def read_corpus_info(path: Path, n_token: int) -> str:
     """The dataset that TensorFlow's corpus-info.json names. Its cutoffs only repeat what the tensors show."""
     info = read_json(path)
-    if str(size := info.get("vocab_size", n_token)) != str(n_token):
+    if (size := info.get("vocab_size")) not in (None, n_token, str(n_token)):
         raise InputError(
             f"{path} gives vocab_size {size!r}, but the model has {n_token} tokens. It is another model's."
         )
@@ -47,7 +53,7 @@ def read_vocabulary(path: Path, n_token: int, dataset: str | None) -> tuple[Voca
     symbol, count = Counter(symbols).most_common(1)[0]
     if count > 1:
         raise InputError(f"{path} lists the symbol {symbol!r} {count} times. Each id needs a symbol of its own.")
-    if named and dataset in STANDARD and named != dataset and {named, dataset} != WIKITEXT:
+    if named and dataset in STANDARD and STANDARD[named].scheme != STANDARD[dataset].scheme:
         raise InputError(f"{path} is a vocabulary of {named}, but dataset is {dataset}. Leave --dataset out.")
     named = named or (dataset if dataset in STANDARD else _likeliest_dataset(path, symbols))
     try:
@@ -93,7 +99,7 @@ def _read_lines(path: Path) -> list[str]:
 
 
 def _standard(path: Path, dataset: object) -> str:
-    if dataset not in STANDARD:
+    if str(dataset) not in STANDARD:
         raise InputError(
             f"{path} names the dataset {dataset!r}. txl knows how to cut the text of {', '.join(STANDARD)}."
         )
