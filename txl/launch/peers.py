@@ -51,6 +51,7 @@ class Peers:
         return None
 
     def hang_up(self, failure: str | None) -> None:
+        self._connect()
         for line in self._heard:
             with line, suppress(OSError):
                 line.sendall(failure.encode()[:MOST_BYTES] if failure else DONE)
@@ -61,17 +62,17 @@ class Peers:
             self._listener = None
 
     def _connect(self) -> None:
-        with suppress(OSError):  # nobody is there yet
-            if self._listener:
-                line, _ = self._listener.accept()
-            elif self._must_call:
-                line = socket.create_connection(self._address, timeout=1)
+        with suppress(OSError):  # nobody else is there yet
+            while self._listener:
+                self._greet(self._listener.accept()[0])
+            if self._must_call:
+                self._greet(socket.create_connection(self._address, timeout=1))
                 self._must_call = False
-            else:
-                return
-            line.setblocking(False)
-            line.sendall(HELLO)
-            self._heard[line] = b""
+
+    def _greet(self, line: socket.socket) -> None:
+        line.setblocking(False)
+        self._heard[line] = b""
+        line.sendall(HELLO)
 
 
 def listen(address: str, port: int) -> socket.socket:

@@ -10,6 +10,8 @@ from unittest import mock
 import mindspore as ms
 from mindspore._c_expression import MSContext
 
+from txl.errors import InputError
+
 TESTED = ((2, 7), (2, 10))
 
 
@@ -66,10 +68,15 @@ def cann_warnings() -> list[str]:
 
 
 def set_device(device: str, card: int | None) -> None:
-    if hasattr(ms, "set_device"):
-        ms.set_device(device, *([] if card is None else [card]))
-    else:
-        ms.set_context(device_target=device, **({} if card is None else {"device_id": card}))
+    in_use = ms.get_context("device_target") == device and card in (None, ms.get_context("device_id"))
+    try:
+        if hasattr(ms, "set_device"):
+            ms.set_device(device, *([] if card is None else [card]))
+        else:
+            ms.set_context(device_target=device, **({} if card is None else {"device_id": card}))
+    except RuntimeError as error:  # the caller's own code has started MindSpore
+        if not in_use:
+            raise InputError(f"MindSpore cannot move to {device} now ({error}). Use a new process.") from error
 
 
 def set_max_memory(size: str) -> None:
