@@ -53,8 +53,7 @@ def machine(monkeypatch, plain_environment):
         monkeypatch.setattr(compat, "ascend_family", lambda: chip)
         monkeypatch.setattr(compat, "gpu_name", lambda: "Tesla V100")
         monkeypatch.setattr(session, "_first_start", None)
-        monkeypatch.setattr(graph_cache, "_folder", None)
-        monkeypatch.setattr(graph_cache, "_chosen_before", False)
+        monkeypatch.setattr(graph_cache, "_wanted", None)
         return calls
 
     return build

@@ -33,7 +33,7 @@ class Broken(ms.nn.Cell):
 one = ms.Tensor([1.0])
 for word in sys.argv[1:]:
     if word.endswith("!"):
-        with runtime.cached_graph():
+        with runtime.cached_graph("scale"):
             print(int(Scale(float(word[:-1]))(one)))
     else:
         print(int(Scale(float(word))(one)))

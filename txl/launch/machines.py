@@ -43,7 +43,8 @@ def find_machines(**flags: Any) -> Machines:
     for name in ("node_rank", "master_addr"):
         if name not in given:
             raise InputError(f"Several machines need --{name} (or {name.upper()}) on each of them.")
-    machines = Machines(**{"master_port": MSRUN_PORT} | given)
+    given.setdefault("master_port", MSRUN_PORT)
+    machines = Machines(**given)
     if not 0 <= machines.node_rank < machines.nnodes:
         raise InputError(f"node_rank is {machines.node_rank} and nnodes is {machines.nnodes}. Number them from 0.")
     if not 1024 <= machines.master_port < 65535:

@@ -8,10 +8,12 @@ caches one graph, which the caller marks, in a folder whose name holds all that 
 import hashlib
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from txl.config.cache import cache_folder
 from txl.config.schema import Config
@@ -21,8 +23,38 @@ log = logging.getLogger(__name__)
 # Settings that no graph depends on, and that commonly differ between the starts of one run.
 HOST_ONLY = {"train_url", "datadir", "data_url", "restart", "restart_dir", "stop_step", "max_minutes", "log_interval"}
 
-_folder: Path | None = None
-_chosen_before = False
+_wanted: tuple[Any, ...] | None = None  # what the next cached graph depends on, if one is asked for
+_used = False
+
+
+def want_cached_graph(config: Config, *context: object) -> None:
+    """Say whether the next `cached_graph` block caches, and what its graph depends on besides the settings."""
+    global _wanted
+    os.environ["MS_COMPILER_CACHE_ENABLE"] = "0"
+    _wanted = (config, *context) if config.compile_cache else None
+
+
+@contextmanager
+def cached_graph(key: str) -> Iterator[None]:
+    """With `compile_cache`, keep or reuse the graph compiled inside. `key` names all else that it bakes in."""
+    global _wanted, _used
+    wanted, _wanted = _wanted, None
+    if wanted and _used:
+        log.warning("compile_cache serves only the first run of a process, so this one compiles afresh.")
+    if not wanted or _used:
+        yield
+        return
+    folder, _used = graph_folder(*wanted, key), True
+    # MindSpore reads the path once. If it has done so already, it must find nothing there.
+    for stray in cache_folder("mindspore").glob("rank_*/graph_cache"):
+        shutil.rmtree(stray, ignore_errors=True)
+    os.environ.update(MS_COMPILER_CACHE_ENABLE="1", MS_COMPILER_CACHE_PATH=str(folder))
+    try:
+        yield
+    finally:
+        os.environ["MS_COMPILER_CACHE_ENABLE"] = "0"
+    if not any(folder.rglob("*.mindir")):
+        log.warning("MindSpore kept no graph in %s, so compile_cache will not shorten the next start.", folder)
 
 
 def graph_folder(config: Config, *context: object) -> Path:
@@ -33,27 +65,3 @@ def graph_folder(config: Config, *context: object) -> Path:
         if source.suffix in (".py", ".cc", ".cpp", ".h"):
             digest.update(source.read_bytes())
     return cache_folder("graphs").absolute() / digest.hexdigest()[:32]
-
-
-def choose_graph_folder(folder: Path | None) -> None:
-    """Say where the next `cached_graph` goes, if anywhere. MindSpore reads the path once in a process."""
-    global _folder, _chosen_before
-    os.environ["MS_COMPILER_CACHE_ENABLE"] = "0"
-    if folder and _chosen_before:
-        log.warning("compile_cache serves only the first run of a process, so this one compiles afresh.")
-        folder = None
-    if folder:
-        os.environ["MS_COMPILER_CACHE_PATH"] = str(folder)
-    _folder, _chosen_before = folder, True
-
-
-@contextmanager
-def cached_graph() -> Iterator[None]:
-    """With `compile_cache`, keep or reuse the graph that is compiled inside. Only the first such block counts."""
-    global _folder
-    os.environ["MS_COMPILER_CACHE_ENABLE"] = "1" if _folder else "0"
-    _folder = None
-    try:
-        yield
-    finally:
-        os.environ["MS_COMPILER_CACHE_ENABLE"] = "0"

@@ -11,7 +11,7 @@ from txl.config.schema import Config
 from txl.errors import InputError, TxlError
 from txl.runtime.devices import choose_device
 from txl.runtime.environment import assigned_card, planned_ranks, quiet_framework, started_by, whole_number
-from txl.runtime.graph_cache import choose_graph_folder, graph_folder
+from txl.runtime.graph_cache import want_cached_graph
 from txl.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -48,11 +48,10 @@ class Runtime:
 _first_start: tuple[Config, Runtime] | None = None
 
 
-def start(config: Config, *, graph_key: str = "") -> Runtime:
+def start(config: Config) -> Runtime:
     """Set MindSpore up for these settings, and join the other ranks if a launcher started this process.
 
     A later call may change `mode`, `jit_level` and the precision of products, but not the device.
-    `graph_key` names whatever the graph under `cached_graph` depends on besides the settings.
     """
     global _first_start
     quiet_framework()
@@ -64,7 +63,7 @@ def start(config: Config, *, graph_key: str = "") -> Runtime:
     first_config, runtime = _first_start
     _check_unchanged(config, first_config, runtime)
     check_settings(config, runtime.device, runtime.chip, runtime.ranks.size)
-    return _set_compiler(config, runtime, graph_key)
+    return _set_compiler(config, runtime)
 
 
 def serve_if_scheduler() -> None:
@@ -182,7 +181,7 @@ def _check_unchanged(config: Config, first: Config, runtime: Runtime) -> None:
         raise InputError(f"{changed[0]} cannot change once MindSpore has started. Use a new process for it.")
 
 
-def _set_compiler(config: Config, runtime: Runtime, graph_key: str) -> Runtime:
+def _set_compiler(config: Config, runtime: Runtime) -> Runtime:
     import mindspore as ms
 
     ms.set_context(mode=ms.GRAPH_MODE if config.mode == "graph" else ms.PYNATIVE_MODE)
@@ -191,5 +190,5 @@ def _set_compiler(config: Config, runtime: Runtime, graph_key: str) -> Runtime:
     if jit_level:
         ms.set_context(jit_config={"jit_level": jit_level})
     runtime = replace(runtime, jit_level=jit_level)
-    choose_graph_folder(graph_folder(config, graph_key, runtime, ms.__version__) if config.compile_cache else None)
+    want_cached_graph(config, runtime, ms.__version__)
     return runtime

@@ -51,12 +51,12 @@ class Trainer:
         self.rate = learning_rate(self.config, progress.step, progress.decays)
         rate = Tensor(self.rate, ms.float32)
         if len(self._memories) == 1:
-            with cached_graph() if self._first else nullcontext():
+            with cached_graph(self._graph_key(columns)) if self._first else nullcontext():
                 report, self._memories[0] = cell(rate, _variable(self._memories[0]), *columns)
         else:
             width, total = len(columns) // len(self._memories), None
             for n, memory in enumerate(self._memories):
-                with cached_graph() if self._first and n == 0 else nullcontext():
+                with cached_graph(self._graph_key(columns)) if self._first and n == 0 else nullcontext():
                     sums, self._memories[n] = cell.backward(_variable(memory), *columns[n * width : (n + 1) * width])
                 total = sums if total is None else self._accumulate(_variable(total), _variable(sums))
             report = cell.update(rate, _variable(total))
