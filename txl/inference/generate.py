@@ -1,0 +1,114 @@
+"""Continuing a text token by token. Each token is read once, and memory use does not grow with the length."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from mindspore import Tensor, nn
+
+from txl.config import Span
+from txl.data import Vocabulary
+from txl.data.streams import Segment
+from txl.inference.reader import Reader
+from txl.inference.sampling import Sampling
+from txl.model.cache import Cache
+from txl.model.transformer import MemTransformerLM
+
+
+class Writer:
+    """Writes `streams` continuations of one prompt at once."""
+
+    def __init__(self, model: MemTransformerLM, span: Span, streams: int) -> None:
+        # With no memory, each token is a segment of its own, and the window before it is its extended context.
+        self.span = span if span.mem_len else replace(span, tgt_len=1, ext_len=span.window - 1)
+        self.streams, self.reader = streams, Reader(model, self.span, streams)
+        self.seconds = 0.0  # spent on new tokens; not on compiling, nor on the prompt
+        self._next = _Next(self.reader.cache)
+        self._context_BX = np.zeros((streams, self.span.ext_len), np.int32)
+        self._position = 0
+
+    def begin(self, prompt: np.ndarray) -> None:
+        """Forget the last text and read these ids: whole segments while they last, then one id at a time."""
+        span = self.span
+        self.reader.begin()
+        done = 0 if span.mem_len else len(prompt)  # a sliding window needs only the last ids
+        context = np.concatenate((np.zeros(span.ext_len, np.int32), prompt))[done : done + span.ext_len]
+        self._context_BX, self._position = np.tile(context, (self.streams, 1)), done
+        while done < len(prompt):
+            length = span.tgt_len if done + span.tgt_len <= len(prompt) else 1
+            self.read(np.tile(prompt[done : done + length], (self.streams, 1)))
+            done += length
+
+    def read(self, tokens_BT: np.ndarray) -> np.ndarray:
+        """Read on, and return the log-probabilities of the token that follows: [B, V]."""
+        length = tokens_BT.shape[1]
+        tokens_BQ = np.concatenate((self._context_BX, tokens_BT), axis=1, dtype=np.int32)
+        position_B = np.full(self.streams, min(self._position, self.reader.cache.slots), np.int32)
+        self._context_BX, self._position = tokens_BQ[:, length:], self._position + length
+        segment = Segment(tokens_BQ, tokens_BT, position_B, np.full(self.streams, length, np.int32))
+        return self.reader.run(self._next, segment).asnumpy()[:, 0]
+
+    def write(
+        self, prompt: np.ndarray, length: int, sampling: Sampling, rngs: Sequence[np.random.Generator]
+    ) -> Iterator[list[int]]:
+        """The next id of each stream, `length` times. The prompt has at least one id."""
+        self.begin(prompt[:-1])
+        ids = [int(prompt[-1])] * self.streams
+        for _ in range(length):
+            began = time.perf_counter() - self.reader.compile_seconds
+            log_probs_BV = self.read(np.array(ids, np.int32)[:, None])
+            ids = [sampling.draw(log_probs_V, rng) for log_probs_V, rng in zip(log_probs_BV, rngs, strict=True)]
+            self.seconds += time.perf_counter() - self.reader.compile_seconds - began
+            yield ids
+
+
+class _Next(nn.Cell):
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(auto_prefix=False)
+        self.cache, self.softmax = cache, cache.model.softmax
+
+    def construct(self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, cursor: Tensor) -> Tensor:
+        hidden_BTD = self.cache(tokens_BQ, position_B, length_B, cursor)
+        return self.softmax.log_probs(hidden_BTD if hidden_BTD.shape[1] == 1 else hidden_BTD[:, -1:])
+
+
+class Generation:
+    """Continuations of a prompt, made as they are read. Iterating gives (sample number, the next piece of its text).
+
+    Samples come whole and in order. Sample n draws from (seed, n), however many there are.
+    """
+
+    def __init__(
+        self,
+        writer: Writer,
+        vocabulary: Vocabulary,
+        prompt: np.ndarray,
+        *,
+        length: int,
+        samples: int,
+        sampling: Sampling,
+        seed: int,
+    ) -> None:
+        self.writer, self.vocabulary, self.prompt = writer, vocabulary, prompt
+        self.length, self.samples, self.sampling, self.seed = length, samples, sampling, seed
+        self.tokens_per_s = 0.0  # known at the end
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        writer, seconds_before = self.writer, self.writer.seconds
+        for first in range(0, self.samples, writer.streams):
+            numbers = range(first, first + writer.streams)
+            rngs = [np.random.default_rng([self.seed, number]) for number in numbers]
+            decoders = [self.vocabulary.decoder() for _ in numbers]
+            for decoder in decoders:  # the end of the prompt decides on a first space, or holds half a character
+                for id_ in self.prompt[-4:]:
+                    decoder.push(id_)
+            waiting: list[list[str]] = [[] for _ in numbers]
+            for ids in writer.write(self.prompt, self.length, self.sampling, rngs):
+                for pieces, decoder, id_ in zip(waiting, decoders, ids, strict=True):
+                    pieces.append(decoder.push(id_))
+                yield first, waiting[0].pop()
+            for number, pieces, decoder in zip(range(first, self.samples), waiting, decoders, strict=False):
+                yield number, "".join(pieces) + decoder.flush()
+        if self.length:
+            self.tokens_per_s = self.length * self.samples / (writer.seconds - seconds_before)

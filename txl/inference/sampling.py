@@ -1,0 +1,57 @@
+"""From log-probabilities to one token."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral
+
+import numpy as np
+
+from txl.errors import InputError, TxlError
+
+
+def check_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}. It must be a whole number, at least {least}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Applied in this order. Temperature 0 and top_k 1 are both greedy; top_k 0 and top_p 1 keep every token."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise InputError(f"temperature is {self.temperature}. It must be finite and at least 0, which is greedy.")
+        check_count("top_k", self.top_k, 0)
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p is {self.top_p}. It must be above 0 and at most 1.")
+
+    def draw(self, log_probs_V: np.ndarray, rng: np.random.Generator) -> int:
+        best = int(log_probs_V.argmax())  # a NaN counts as the largest
+        if not math.isfinite(log_probs_V[best]):
+            raise TxlError("The model's probabilities are not finite. Use an earlier checkpoint, or --fp16 false.")
+        if self.temperature == 0 or self.top_k == 1:
+            return best
+        with np.errstate(over="ignore"):
+            weights = np.exp((log_probs_V.astype(np.float64) - log_probs_V[best]) / self.temperature)
+        if not 0 < self.top_k < len(weights) and self.top_p == 1:
+            return _pick(weights.cumsum(), rng)
+        ids = self._candidates(weights)
+        totals = weights[ids].cumsum()
+        whole = totals[-1] if 0 < self.top_k < len(weights) else weights.sum()
+        return int(ids[_pick(totals[: totals.searchsorted(self.top_p * whole) + 1], rng)])
+
+    def _candidates(self, weights: np.ndarray) -> np.ndarray:
+        """The likeliest ids, in falling order. Sorting a whole word vocabulary would cost more than the model."""
+        if 0 < self.top_k < len(weights):
+            ids = np.argpartition(-weights, self.top_k)[: self.top_k]
+        else:  # all that lie below this bound together weigh less than 1 - top_p
+            ids = np.flatnonzero(weights >= min(1, (1 - self.top_p) * weights.sum() / len(weights)))
+        return ids[np.argsort(-weights[ids], kind="stable")]
+
+
+def _pick(totals: np.ndarray, rng: np.random.Generator) -> int:
+    return int(totals[:-1].searchsorted(rng.random() * totals[-1], side="right"))
