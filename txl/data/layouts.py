@@ -1,0 +1,171 @@
+"""Finding a standard corpus in whichever layout the user has it."""
+
+import itertools
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from txl.config import Config
+from txl.data.download import download_corpus
+from txl.data.files import is_archive, is_hidden, read_bytes, unpack
+from txl.data.source import SPLITS, Source, move_tail, write_blocks
+from txl.data.standard import STANDARD, WORD_LIST
+from txl.data.text import read_text
+from txl.errors import InputError
+
+RAW = "raw"  # the role of enwik8's or text8's one file; other roles are the splits and WORD_LIST
+Layout = dict[str, list[Path]]  # the files of each role
+
+
+def find_standard(config: Config, roles: Sequence[str], download: bool) -> Source:
+    """The corpus at `datadir`, downloaded first if it is missing and that is the default place or was asked for."""
+    dataset, default = config.dataset, Path("data", config.dataset)
+    path = Path(config.datadir or default).expanduser().absolute()
+    source = _find(config, path, roles)
+    if source is None and (download or path == default.absolute()) and not path.is_file():
+        # Never mix official files into a part of the user's own copy.
+        official = {item.name for item in STANDARD[dataset].downloads}
+        if all(file.name in official for files in _best(dataset, _folders(dataset, path)).values() for file in files):
+            download_corpus(dataset, path)
+            source = _find(config, path, roles)
+    if source is None:
+        raise _missing(dataset, path, _best(dataset, _folders(dataset, path)), roles)
+    return source
+
+
+def _find(config: Config, path: Path, roles: Sequence[str]) -> Source | None:
+    dataset = config.dataset
+    if path.is_file() and not is_archive(path):
+        layout = {RAW: [path]} if STANDARD[dataset].raw else {}
+    else:
+        layout = _best(dataset, _folders(dataset, path), roles)
+    if not _lacking(layout, roles):
+        used = [file for role in (*roles, RAW) for file in layout.get(role, [])]
+        return Source(path, used, lambda folder: _write(config, layout, roles, folder))
+
+    archive = path if is_archive(path) else _archive_in(dataset, path)
+    if archive is None:
+        return None
+    beside = _word_list([archive.parent, *_folders(dataset, path)]) if WORD_LIST in roles else {}
+
+    def write(folder: Path) -> None:
+        unpacked = unpack(archive, folder / "unpacked")
+        inside = _best(dataset, [unpacked, *sorted(filter(Path.is_dir, unpacked.rglob("*")))], roles) | beside
+        if _lacking(inside, roles):
+            raise _missing(dataset, archive, inside, roles)
+        _write(config, inside, roles, folder)
+        shutil.rmtree(unpacked)
+
+    return Source(path, [archive, *beside.get(WORD_LIST, [])], write)
+
+
+def _folders(dataset: str, path: Path, depth: int = 3) -> list[Path]:
+    """`path`, and the folders below it that are named for the corpus."""
+    if not path.is_dir():
+        return []
+    inner = [each for each in sorted(path.iterdir()) if depth and (_named_for(dataset, each) or each.name == "data")]
+    return [path, *(folder for each in inner for folder in _folders(dataset, each, depth - 1))]
+
+
+def _named_for(dataset: str, path: Path) -> bool:
+    return path.name.lower().replace("_", "-").startswith(STANDARD[dataset].names)
+
+
+def _archive_in(dataset: str, path: Path) -> Path | None:
+    """An archive named for the corpus, else the only one that is not named for another."""
+    archives = [each for folder in _folders(dataset, path) for each in sorted(folder.iterdir()) if is_archive(each)]
+    archives = [each for each in archives if not is_hidden(each.name)]
+    official = [each for each in archives if each.name == STANDARD[dataset].downloads[-1].name]
+    named = official or [each for each in archives if _named_for(dataset, each)]
+    nameless = [each for each in archives if not any(_named_for(other, each) for other in STANDARD)]
+    return named[0] if named else nameless[0] if len(nameless) == 1 else None
+
+
+def _best(dataset: str, folders: Sequence[Path], roles: Sequence[str] = SPLITS) -> Layout:
+    """The first of the most complete layouts in these folders."""
+    shared = _word_list(folders) if dataset == "lm1b" else {}
+    layouts = [shared | layout for folder in folders for layout in _layouts(dataset, folder)]
+    return min(layouts, key=lambda layout: (len(_lacking(layout, roles)), not layout), default={})
+
+
+def _word_list(folders: Sequence[Path]) -> Layout:
+    return next(({WORD_LIST: [folder / WORD_LIST]} for folder in folders if (folder / WORD_LIST).is_file()), {})
+
+
+def _layouts(dataset: str, folder: Path) -> Iterator[Layout]:
+    patterns = [{split: f"{split}.txt" for split in SPLITS}]
+    if STANDARD[dataset].raw:
+        patterns.append({RAW: dataset})
+    elif dataset == "lm1b":
+        shards = "training-monolingual.tokenized.shuffled/news.en-*"
+        held_out = "heldout-monolingual.tokenized.shuffled/news.en.heldout-00000-of-*"
+        patterns.insert(0, {"train": f"*/{shards}", "valid": "valid.txt", "test": "test.txt"})
+        patterns.insert(1, {"train": shards, "valid": "valid.txt", "test": "test.txt"})
+        patterns.append({"train": shards, "valid": held_out, "test": held_out})
+    else:
+        patterns.append({split: f"ptb.{split}.txt" if dataset == "ptb" else f"wiki.{split}.tokens" for split in SPLITS})
+    for pattern in patterns:
+        found = {role: _matching(folder, name) or _matching(folder, f"{name}.gz") for role, name in pattern.items()}
+        yield {role: files for role, files in found.items() if files}
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    return sorted(filter(Path.is_file, folder.glob(pattern)))
+
+
+def _lacking(layout: Layout, roles: Sequence[str]) -> list[str]:
+    return [] if RAW in layout else [role for role in roles if role not in layout]
+
+
+def _missing(dataset: str, path: Path, layout: Layout, roles: Sequence[str]) -> InputError:
+    names = " and ".join(item.name for item in STANDARD[dataset].downloads)
+    if layout:
+        lacking = " and ".join(role if role == WORD_LIST else f"the {role} split" for role in _lacking(layout, roles))
+        return InputError(f"{path} has only a part of {dataset}: it lacks {lacking}. Add that, or use {names}.")
+    if path.is_file():
+        return InputError(
+            f"{path} does not hold {dataset}'s files (an archive inside an archive is not opened). Point --datadir "
+            f"at {names} or at the folder with the splits. For text of your own, use --dataset text."
+        )
+    return InputError(
+        f"{path} {f'holds no {dataset} corpus' if path.exists() else 'does not exist'}. Point --datadir at {names} "
+        f"or the unpacked folder, or download it: txl prepare --dataset {dataset} --datadir '{path}'"
+    )
+
+
+def _write(config: Config, layout: Layout, roles: Sequence[str], folder: Path) -> None:
+    if RAW in layout:
+        _write_raw(config.dataset, layout[RAW][0], folder)
+        return
+    for role in roles:
+        blocks: Iterable[bytes] = itertools.chain.from_iterable(
+            read_text(file, config.encoding) for file in layout[role]
+        )
+        if STANDARD[config.dataset].raw:
+            blocks = _undo_spelling(config.dataset, layout[role][0], blocks)
+        write_blocks(folder / role, blocks)
+
+
+def _write_raw(dataset: str, raw: Path, folder: Path) -> None:
+    size = write_blocks(folder / "train", read_bytes(raw))
+    move_tail(folder / "train", size - size // 20, folder / "test")
+    move_tail(folder / "train", size - 2 * (size // 20), folder / "valid")
+    if dataset == "text8" and size == sum(STANDARD[dataset].sizes.values()):
+        for split in SPLITS:  # the authors' script, which is only for the whole file, strips each split
+            (folder / split).write_bytes((folder / split).read_bytes().strip())
+
+
+def _undo_spelling(dataset: str, path: Path, blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """The authors write enwik8's bytes in decimal, and text8's characters spaced out with `_` for a space."""
+    if dataset == "enwik8":
+        meaning = {b"%d" % byte: byte for byte in range(256)}
+    else:
+        meaning = {bytes([byte]): byte for byte in range(256)} | {b"_": ord(" ")}
+    for block in blocks:
+        try:
+            yield b"\n".join(bytes(map(meaning.__getitem__, line.split())) for line in block.split(b"\n"))
+        except KeyError as error:
+            raise InputError(
+                f"{path} is not in the authors' form for {dataset}: {error.args[0].decode()[:40]!r} is not one symbol. "
+                f"Point --datadir at the raw {dataset} file. For text of your own, use --dataset text."
+            ) from error

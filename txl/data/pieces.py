@@ -1,0 +1,123 @@
+"""Sentencepiece, made lossless: no normalising, no added space, and bytes for whatever has no piece."""
+
+import io
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from txl.config import Config
+from txl.data.schemes import Scheme
+from txl.errors import InputError
+from txl.extras import require
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_SIZE = 8000
+SAMPLE_BYTES = 16 << 20  # of the training split, spread evenly: the trainer needs some 25 times as much memory
+LONGEST_LINE = 2048  # in bytes; the trainer would skip much longer ones
+SPACE = "\u2581"  # how a piece writes a space
+_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+
+
+class Pieces(Scheme):
+    name = "sentencepiece"
+    metric = "ppl"
+    unknown = None
+    line_end = "<0x0A>"
+    space = SPACE
+
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+
+    @cached_property
+    def _processor(self) -> Any:
+        return require("sentencepiece", "sentencepiece").SentencePieceProcessor(model_proto=self.model)
+
+    @cached_property
+    def required(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(self._processor.id_to_piece(list(range(len(self._processor)))))
+
+    def cut(self, text: str) -> Iterable[str]:
+        symbols: list[str] = []
+        for line in text.split("\n"):
+            # A SPACE in the text itself would come back as a space, so it goes as bytes.
+            first, *others = line.split(SPACE)
+            symbols += self._processor.encode(first, out_type=str)
+            for part in others:
+                symbols += [f"<0x{byte:02X}>" for byte in SPACE.encode()] + self._processor.encode(part, out_type=str)
+            symbols.append("<0x0A>")
+        return symbols[:-1]
+
+    def spell(self, symbol: str) -> bytes:
+        return _BYTES.get(symbol) or symbol.replace(SPACE, " ").encode()
+
+
+def choose_model(config: Config, train: Path) -> bytes:
+    """The user's model, or one trained on the training split."""
+    if config.tokenizer_model:
+        return _lossless(Path(config.tokenizer_model).expanduser())
+    logger.info("Training a sentencepiece model")
+    return _trained(train, config.vocab_size)
+
+
+def _lossless(path: Path) -> bytes:
+    """The model with its own pieces and scores, but with all that would lose text switched off."""
+    model = require("sentencepiece.sentencepiece_model_pb2", "sentencepiece").ModelProto()
+    try:
+        require("sentencepiece", "sentencepiece").SentencePieceProcessor(model_file=str(path))
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"tokenizer_model {path} is not a sentencepiece model. Name the .model file itself, "
+            "not its .vocab or a Git LFS pointer."
+        ) from error
+    model.ParseFromString(path.read_bytes())
+    model.ClearField("self_test_data")
+    model.normalizer_spec.Clear()
+    model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
+    if not model.trainer_spec.byte_fallback:
+        logger.warning("%s has no byte fallback, so 256 byte pieces are added to its %d.", path, len(model.pieces))
+        model.trainer_spec.byte_fallback = True
+        for piece in _BYTES:
+            model.pieces.add(piece=piece, type=model.SentencePiece.BYTE)
+    return model.SerializeToString()
+
+
+def _trained(train: Path, vocab_size: int | None) -> bytes:
+    size, model = vocab_size or DEFAULT_SIZE, io.BytesIO()
+    sentencepiece = require("sentencepiece", "sentencepiece")
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=_sample(train),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            add_dummy_prefix=False,
+            remove_extra_whitespaces=False,
+            allow_whitespace_only_pieces=True,
+            bos_id=-1,
+            eos_id=-1,
+            num_threads=1,  # the number is stored in the model, and so would reach the fingerprint
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        if too_few := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            raise InputError(
+                f"vocab_size={size} is too small: the 256 bytes and this text's characters need {too_few[1]} pieces. "
+                "Pass a --vocab_size well above that."
+            ) from error
+        raise InputError(f"sentencepiece cannot learn from this text ({error}). Try --tokenizer byte.") from error
+    return model.getvalue()
+
+
+def _sample(train: Path) -> Iterator[str]:
+    every = train.stat().st_size // SAMPLE_BYTES + 1
+    with train.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b"")):
+            if number % every == 0:
+                yield line.decode(errors="ignore").rstrip("\n")

@@ -1,0 +1,157 @@
+"""How text is cut into symbols, and how a symbol is spelled again. Symbols are strings, named as by the authors."""
+
+import re
+from collections.abc import Container, Iterable
+
+import numpy as np
+
+from txl.data import prose
+
+
+class Numbering(dict[str, int]):
+    """Numbers symbols in order of first appearance."""
+
+    def __missing__(self, symbol: str) -> int:
+        self[symbol] = number = len(self)
+        return number
+
+    def of(self, symbols: Iterable[str]) -> np.ndarray:
+        return np.fromiter(map(self.__getitem__, symbols), np.uint32)
+
+
+class Scheme:
+    """One symbol for each character. The other schemes state how they differ."""
+
+    name = "char"
+    metric = "bpc"
+    unknown: str | None = "<unk>"
+    line_end: str | None = "\n"
+    space: str | None = " "
+    required: tuple[str, ...] = ("<unk>",)  # in the vocabulary even if the text lacks them
+    spaced = False  # whether decoding puts a space between symbols
+    lower_case = False
+    model = b""
+
+    def adapt(self, text: str, known: Container[str]) -> str:
+        """Rewrite text as people type it into the form that the corpus has."""
+        return text.replace("\r\n", "\n")
+
+    def cut(self, text: str) -> Iterable[str]:
+        return text
+
+    def number(self, lines: bytes, numbering: Numbering) -> np.ndarray:
+        """Cut a block of a corpus, and number its symbols."""
+        return numbering.of(self.cut(lines.decode(errors="replace")))
+
+    def spell(self, symbol: str) -> bytes:
+        return symbol.encode()
+
+
+class Bytes(Scheme):
+    name = "byte"
+    unknown = None
+    line_end: str | None = "10"
+    space = "32"
+    required = tuple(map(str, range(256)))
+    dropped = b""
+
+    def adapt(self, text: str, known: Container[str]) -> str:
+        return text
+
+    def cut(self, text: str) -> Iterable[str]:
+        return map(str, text.encode(errors="surrogateescape").translate(None, self.dropped))
+
+    def number(self, lines: bytes, numbering: Numbering) -> np.ndarray:
+        table = bytearray(256)
+        for position, byte in sorted((lines.find(byte), byte) for byte in range(256)):
+            if position >= 0 and byte not in self.dropped:
+                table[byte] = numbering[str(byte)]
+        return np.frombuffer(lines.translate(table, self.dropped), np.uint8)
+
+    def spell(self, symbol: str) -> bytes:
+        return bytes([int(symbol)])
+
+
+class Enwik8(Bytes):
+    name = "enwik8"
+    line_end = None
+    required = ()
+    dropped = b"\n"  # the authors write it as a line break, so it is never a token
+
+
+class Text8(Scheme):
+    name = "text8"
+    unknown = None
+    line_end = None
+    space = "_"
+    required = ()
+
+    def adapt(self, text: str, known: Container[str]) -> str:
+        return prose.as_text8(text)
+
+    def cut(self, text: str) -> Iterable[str]:
+        return re.sub(r"\s", "", text.lower().replace(" ", "_"))
+
+    def spell(self, symbol: str) -> bytes:
+        return symbol.replace("_", " ").encode()
+
+
+class Words(Scheme):
+    name = "word"
+    metric = "ppl"
+    line_end = "<eos>"
+    space = None
+    required: tuple[str, ...] = ("<eos>", "<unk>")
+    spaced = True
+
+    def __init__(self, lower_case: bool = False) -> None:
+        self.lower_case = lower_case
+
+    def cut(self, text: str) -> Iterable[str]:
+        return (text.lower() if self.lower_case else text).replace("\n", " <eos> ").split()
+
+    def spell(self, symbol: str) -> bytes:
+        return b"\n" if symbol == self.line_end else symbol.encode()
+
+
+class WikiText(Words):
+    name = "wikitext"
+    required = ("<eos>",)
+
+    def adapt(self, text: str, known: Container[str]) -> str:
+        return prose.as_wikitext(text, known)
+
+
+class Treebank(Words):
+    name = "ptb"
+    required = ("<eos>",)
+
+    def __init__(self) -> None:
+        super().__init__(lower_case=True)
+
+    def adapt(self, text: str, known: Container[str]) -> str:
+        return prose.as_treebank(text, known)
+
+
+class BillionWords(Words):
+    name = "lm1b"
+    unknown = "<UNK>"
+    line_end = "<S>"
+    required = ("<S>", "<UNK>")
+
+    def adapt(self, text: str, known: Container[str]) -> str:
+        return prose.as_billion_words(text, known)
+
+    def cut(self, text: str) -> Iterable[str]:
+        symbols = ("<S> " + text.replace("\n", " <S> <S> ")).split()
+        return symbols[:-1] if text.endswith("\n") else symbols
+
+
+def make_scheme(name: str, lower_case: bool = False, model: bytes = b"") -> Scheme:
+    if name == "word":
+        return Words(lower_case)
+    if name == "sentencepiece":
+        from txl.data.pieces import Pieces
+
+        return Pieces(model)
+    return {kind.name: kind for kind in (Scheme, Bytes, Enwik8, Text8, WikiText, Treebank, BillionWords)}[name]()
