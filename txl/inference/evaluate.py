@@ -12,7 +12,8 @@ import numpy as np
 from txl.config import Span
 from txl.data import Corpus
 from txl.data.streams import deal, pick, scoring_streams
-from txl.inference.reader import Reader
+from txl.errors import InputError
+from txl.inference.reader import BaseReader, Reader
 from txl.model.transformer import MemTransformerLM
 from txl.runtime import Runtime
 
@@ -47,6 +48,10 @@ class Evaluation:
     precision: str
     bits_per_byte: float | None = None
     unknown_share: float | None = None
+    dynamic_lr: float | None = None  # these four are set by dynamic evaluation
+    dynamic_rule: str | None = None
+    dynamic_decay: float | None = None
+    dynamic_eps: float | None = None
 
     @property
     def bpc(self) -> float:
@@ -75,6 +80,8 @@ class Evaluation:
         parts = [f"{self.tokens:,} tokens", f"tgt_len {span.tgt_len}", f"mem_len {span.mem_len}"]
         parts += [f"ext_len {span.ext_len}"] * bool(span.ext_len)
         parts += [f"clamp_len {span.clamp_len}", f"same_length {span.same_length}", f"batch_size {self.batch_size}"]
+        parts += [self.precision] * (self.precision != "float32")
+        parts += [f"{name} {value}" for name, value in self.to_dict().items() if name.startswith("dynamic_")]
         if self.bits_per_byte is not None:
             parts.append(f"bits per byte {self.bits_per_byte:.5f}")
         if self.unknown_share is not None:
@@ -89,21 +96,38 @@ class AbandonedError(Exception):
 class Evaluator:
     """Cuts a split into `batch_size` streams, and shares them out among the ranks."""
 
-    def __init__(self, model: MemTransformerLM, span: Span, batch_size: int, runtime: Runtime) -> None:
+    def __init__(
+        self, model: MemTransformerLM, span: Span, batch_size: int, runtime: Runtime, reader: BaseReader | None = None
+    ) -> None:
         self.batch_size, self.runtime = batch_size, runtime
         self.stream_numbers = deal(batch_size, runtime.ranks.size)[runtime.ranks.rank]
-        self.reader = Reader(model, span, len(self.stream_numbers))
+        self.reader = reader or Reader(model, span, len(self.stream_numbers))
 
     def evaluate(
-        self, corpus: Corpus, split: str, max_steps: int = -1, must_stop: Callable[[], bool] = lambda: False
+        self,
+        corpus: Corpus,
+        split: str,
+        max_steps: int = -1,
+        must_stop: Callable[[], bool] = lambda: False,
+        keep: Callable[[int, np.ndarray], None] | None = None,
     ) -> Evaluation:
-        """Every rank must call this. `max_steps` above 0 caps the segments of each stream."""
+        """Every rank must call this. `max_steps` above 0 caps the segments of each stream.
+
+        `keep` is given each run of this rank's losses, after the place of its first target in the split.
+        """
         ids, reader = corpus.split(split), self.reader
+        if len(ids) < 2:
+            raise InputError(f"The {split} split has {len(ids)} token(s), and a score needs two. Supply more text.")
         streams = pick(scoring_streams(len(ids), self.batch_size), self.stream_numbers)
         total, tokens, abandoned = 0.0, 0, False
         began = spoke = time.perf_counter()
         compiled_before = reader.compile_seconds
-        for segment, losses_BT in reader.losses(ids, streams, max_steps if max_steps > 0 else None):
+        for number, (segment, losses_BT) in enumerate(
+            reader.losses(ids, streams, max_steps if max_steps > 0 else None)
+        ):
+            if keep is not None:
+                for stream, losses_T, length in zip(streams, losses_BT, segment.length_B, strict=True):
+                    keep(stream.start + 1 + number * reader.span.tgt_len, losses_T[:length])
             total += float(losses_BT.sum(dtype=np.float64))
             tokens += int(segment.length_B.sum())
             if abandoned := must_stop():

@@ -1,8 +1,9 @@
 """Continuing a text token by token. Each token is read once, and memory use does not grow with the length."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 
 import numpy as np
 from mindspore import Tensor, nn
@@ -73,42 +74,40 @@ class _Next(nn.Cell):
         return self.softmax.log_probs(hidden_BTD if hidden_BTD.shape[1] == 1 else hidden_BTD[:, -1:])
 
 
+@dataclass(kw_only=True)
 class Generation:
     """Continuations of a prompt, made as they are read. Iterating gives (sample number, the next piece of its text).
 
     Samples come whole and in order. Sample n draws from (seed, n), however many there are.
     """
 
-    def __init__(
-        self,
-        writer: Writer,
-        vocabulary: Vocabulary,
-        prompt: np.ndarray,
-        *,
-        length: int,
-        samples: int,
-        sampling: Sampling,
-        seed: int,
-    ) -> None:
-        self.writer, self.vocabulary, self.prompt = writer, vocabulary, prompt
-        self.length, self.samples, self.sampling, self.seed = length, samples, sampling, seed
-        self.tokens_per_s = 0.0  # known at the end
+    borrow_writer: Callable[[], AbstractContextManager[Writer]]
+    vocabulary: Vocabulary
+    prompt: np.ndarray
+    length: int
+    samples: int
+    sampling: Sampling
+    seed: int
+    tokens_per_s: float = 0.0  # known at the end
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
-        writer, seconds_before = self.writer, self.writer.seconds
-        for first in range(0, self.samples, writer.streams):
-            numbers = range(first, first + writer.streams)
-            rngs = [np.random.default_rng([self.seed, number]) for number in numbers]
-            decoders = [self.vocabulary.decoder() for _ in numbers]
-            for decoder in decoders:  # the end of the prompt decides on a first space, or holds half a character
-                for id_ in self.prompt[-4:]:
-                    decoder.push(id_)
-            waiting: list[list[str]] = [[] for _ in numbers]
-            for ids in writer.write(self.prompt, self.length, self.sampling, rngs):
-                for pieces, decoder, id_ in zip(waiting, decoders, ids, strict=True):
-                    pieces.append(decoder.push(id_))
-                yield first, waiting[0].pop()
-            for number, pieces, decoder in zip(range(first, self.samples), waiting, decoders, strict=False):
-                yield number, "".join(pieces) + decoder.flush()
-        if self.length:
-            self.tokens_per_s = self.length * self.samples / (writer.seconds - seconds_before)
+        with self.borrow_writer() as writer:
+            writer.seconds = 0.0
+            for first in range(0, self.samples, writer.streams):
+                yield from self._batch(writer, first)
+            self.tokens_per_s = self.length * self.samples / writer.seconds if self.length else 0.0
+
+    def _batch(self, writer: Writer, first: int) -> Iterator[tuple[int, str]]:
+        """The first sample as it is made; the text of those beside it waits."""
+        rngs = [np.random.default_rng([self.seed, first + row]) for row in range(writer.streams)]
+        decoders = [self.vocabulary.decoder() for _ in rngs]
+        for decoder in decoders:  # the end of the prompt decides on a first space, or holds half a character
+            for id_ in self.prompt[-4:]:
+                decoder.push(id_)
+        waiting: list[list[str]] = [[] for _ in rngs]
+        for ids in writer.write(self.prompt, self.length, self.sampling, rngs):
+            for pieces, decoder, id_ in zip(waiting, decoders, ids, strict=True):
+                pieces.append(decoder.push(id_))
+            yield first, waiting[0].pop()
+        for number, pieces, decoder in zip(range(first, self.samples), waiting, decoders, strict=False):
+            yield number, "".join(pieces) + decoder.flush()

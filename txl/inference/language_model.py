@@ -2,13 +2,19 @@
 
 import logging
 import secrets
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
-from txl.config import testing_span
-from txl.data import open_corpus
+from txl.config import Span, testing_span
+from txl.data import Corpus, open_corpus
+from txl.errors import InputError
 from txl.inference.build import build_model
+from txl.inference.dynamic import Dynamic, DynamicReader
 from txl.inference.evaluate import Evaluation, Evaluator
 from txl.inference.generate import Generation, Writer
 from txl.inference.overrides import (
@@ -20,14 +26,23 @@ from txl.inference.overrides import (
     with_corpus,
     with_lengths,
 )
-from txl.inference.sampling import Sampling
+from txl.inference.reader import Inspector, Reader
+from txl.inference.sampling import Sampling, check_count
+from txl.inference.score import Score, encode_lines, fitted_span, losses_alone, losses_in_context, report_unknown
+from txl.inference.targets import new_file
+from txl.inference.token_file import TokenLosses
 from txl.runtime import start
 from txl.storage import Checkpoint, stage_data
 
 logger = logging.getLogger(__name__)
 
+Tool = TypeVar("Tool")
+Text = str | Sequence[int] | np.ndarray
+
 
 class LanguageModel:
+    """Reads text with the lengths of `span`, `batch_size` streams at a time. `network` is the MindSpore Cell."""
+
     def __init__(self, checkpoint: Checkpoint, given: Overrides) -> None:
         self.config = config = with_corpus(on_this_machine(checkpoint.config, given), given)
         self.vocabulary, self.step = checkpoint.vocabulary, checkpoint.step
@@ -35,24 +50,144 @@ class LanguageModel:
         self.batch_size: int = given.get("batch_size") or config.test_batch_size or config.eval_batch_size
         self.runtime = start(config)
         self.network = build_model(config, len(self.vocabulary), self.runtime, checkpoint.weights())
+        self._idle: dict[str, tuple[Hashable, Any]] = {}
+        if config.fp16 and "fp16" not in given and self.runtime.device == "CPU":
+            logger.warning(
+                "As in its training, this model runs in float16, which is slow on CPU. --fp16 false ends that."
+            )
 
-    def evaluate(self, split: str = "test", *, max_eval_steps: int = -1, **settings: Any) -> Evaluation:
+    def evaluate(
+        self,
+        split: str = "test",
+        *,
+        max_eval_steps: int = -1,
+        token_losses: str | Path | None = None,
+        dynamic_lr: float | None = None,
+        dynamic_rule: str | None = None,
+        dynamic_decay: float | None = None,
+        dynamic_eps: float | None = None,
+        **settings: Any,
+    ) -> Evaluation:
+        """Score a split. `settings` replace the corpus, the lengths or the batch size for this call.
+
+        `token_losses` names a new file for every token's loss. `dynamic_lr` turns dynamic evaluation on.
+        """
+        if split not in ("train", "valid", "test"):
+            raise InputError(f"split is {split!r}. Choose one of: train, valid, test.")
+        if max_eval_steps != -1:
+            check_count("max_eval_steps", max_eval_steps, 1)
         given = checked_overrides(settings, (*CORPUS, *LENGTHS, "batch_size"))
-        span = with_lengths(self.config, self.span, given)
-        corpus = open_corpus(stage_data(with_corpus(self.config, given)), self.vocabulary, splits=[split])
-        evaluator = Evaluator(self.network, span, given.get("batch_size", self.batch_size), self.runtime)
-        return evaluator.evaluate(corpus, split, max_eval_steps)
+        span, batch_size = with_lengths(self.config, self.span, given), given.get("batch_size", self.batch_size)
+        dynamic = self._dynamic(lr=dynamic_lr, rule=dynamic_rule, decay=dynamic_decay, eps=dynamic_eps)
+        path = None if token_losses is None else new_file(token_losses)
+        corpus = self._corpus(given, split)
+        table = TokenLosses(corpus.split(split)) if path else None
+
+        def build() -> Evaluator:
+            reader = self._dynamic_reader(span, batch_size, dynamic, given) if dynamic else None
+            return Evaluator(self.network, span, batch_size, self.runtime, reader)
+
+        key = span, batch_size, dynamic and (replace(dynamic, lr=0), *map(given.get, CORPUS))
+        with self._borrow("evaluate", key, build) as evaluator:
+            if dynamic and isinstance(evaluator.reader, DynamicReader):
+                evaluator.reader.lr = dynamic.lr
+            result = evaluator.evaluate(corpus, split, max_eval_steps, keep=table.keep if table else None)
+        if path and table:
+            table.write(path, self.vocabulary, self.runtime.ranks)
+        return replace(result, **dynamic.facts()) if dynamic else result
+
+    def score(self, lines: str | Iterable[str], *, context: bool = False) -> list[Score]:
+        """One Score for each line. With `context`, a line is read after those before it; otherwise alone."""
+        return list(self.iter_scores(lines, context=context))
+
+    def iter_scores(self, lines: str | Iterable[str], *, context: bool = False) -> Iterator[Score]:
+        """`score`, giving each result as soon as it is known."""
+        texts = lines.removesuffix("\n").split("\n") if isinstance(lines, str) else list(lines)
+        encoded = encode_lines(self.vocabulary, texts)
+        if not texts:
+            return
+        span = self.span if context else fitted_span(self.span, max(map(len, encoded)), self.config.zero_memory)
+        streams = 1 if context else min(self.batch_size, 2 ** (len(texts) - 1).bit_length())
+        with self._borrow("score", (span, streams), lambda: Reader(self.network, span, streams)) as reader:
+            found = (losses_in_context if context else losses_alone)(reader, self.vocabulary, encoded)
+            for text, ids, losses in zip(texts, encoded, found, strict=True):
+                yield Score(text, ids, losses, int(np.sum(ids == self.vocabulary.unknown_id)))
+
+    def generate(self, prompt: Text = "", length: int = 200, *, seed: int | None = None, **sampling: Any) -> str:
+        """`length` new tokens, as text. `sampling` may hold temperature, top_k and top_p."""
+        return "".join(piece for _, piece in self.stream(prompt, length, samples=1, seed=seed, **sampling))
 
     def stream(
-        self, prompt: str = "", length: int = 200, *, samples: int = 1, seed: int | None = None, **sampling: Any
+        self, prompt: Text = "", length: int = 200, *, samples: int = 1, seed: int | None = None, **sampling: Any
     ) -> Generation:
+        """`generate` for one or more samples, piece by piece. An empty prompt is the start of a line."""
         seed = secrets.randbelow(2**31) if seed is None else seed
-        ids = self.vocabulary.encode(prompt)
-        ids = ids if len(ids) else np.array([self.vocabulary.line_start], np.int32)
-        writer = Writer(self.network, self.span, min(samples, self.batch_size))
+        for name, value, least in (("length", length, 0), ("samples", samples, 1), ("seed", seed, 0)):
+            check_count(name, value, least)
+        ids, streams = self._ids(prompt), min(samples, self.batch_size)
         return Generation(
-            writer, self.vocabulary, ids, length=length, samples=samples, sampling=Sampling(**sampling), seed=seed
+            borrow_writer=lambda: self._borrow("write", streams, lambda: Writer(self.network, self.span, streams)),
+            vocabulary=self.vocabulary,
+            prompt=ids if len(ids) else np.array([self.vocabulary.line_start], np.int32),
+            length=length,
+            samples=samples,
+            sampling=Sampling(**sampling),
+            seed=seed,
         )
 
-    def generate(self, prompt: str = "", length: int = 200, **options: Any) -> str:
-        return "".join(piece for _, piece in self.stream(prompt, length, **options))
+    def log_probs(self, text: Text) -> np.ndarray:
+        """[tokens, vocabulary]. Row i holds the log-probabilities of the token that follows token i."""
+        return self._inspect(text, "log_probs")
+
+    def hidden_states(self, text: Text) -> np.ndarray:
+        """[tokens, d_model]: the last layer's output at each token."""
+        return self._inspect(text, "hidden_states")
+
+    def _inspect(self, text: Text, output: str) -> np.ndarray:
+        if not len(ids := self._ids(text)):
+            raise InputError("The text has no tokens. Give at least one.")
+        with self._borrow("inspect", self.span, lambda: Inspector(self.network, self.span)) as inspector:
+            return inspector.read(getattr(inspector, output), ids)
+
+    def _ids(self, text: Text) -> np.ndarray:
+        if isinstance(text, str):
+            report_unknown(self.vocabulary, [text] * (self.vocabulary.unknown_id is not None))
+            return self.vocabulary.encode(text)
+        ids, size = np.asarray(text), len(self.vocabulary)
+        if ids.ndim != 1 or (len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= size)):
+            raise InputError(f"Give one text: a string, or one row of whole numbers from 0 to {size - 1}.")
+        return ids.astype(np.int32)
+
+    def _corpus(self, given: Overrides, split: str) -> Corpus:
+        return open_corpus(stage_data(with_corpus(self.config, given)), self.vocabulary, splits=[split])
+
+    def _dynamic(self, **options: Any) -> Dynamic | None:
+        given = {name: value for name, value in options.items() if value is not None}
+        if not given:
+            return None
+        if "lr" not in given:
+            raise InputError(f"dynamic_{next(iter(given))} has no effect here: it needs dynamic_lr.")
+        if self.runtime.ranks.size > 1:
+            raise InputError("Dynamic evaluation runs in one process. Start it without a launcher.")
+        if self.config.fp16:
+            raise InputError("Dynamic evaluation needs float32 gradients. Pass --fp16 false.")
+        return Dynamic(**given)
+
+    def _dynamic_reader(self, span: Span, streams: int, dynamic: Dynamic, given: Overrides) -> DynamicReader:
+        try:
+            training = self._corpus(given, "train").split("train") if dynamic.rule == "rms" else None
+        except InputError as error:
+            raise InputError(f"{error} Only the rule rms reads training text; --dynamic_rule sgd does not.") from error
+        return DynamicReader(self.network, span, streams, dynamic, training)
+
+    @contextmanager
+    def _borrow(self, purpose: str, key: Hashable, build: Callable[[], Tool]) -> Iterator[Tool]:
+        """The last tool of each purpose is kept, compiled. One in use is never lent again: it holds a text's memory."""
+        kept_key, tool = self._idle.pop(purpose, (None, None))
+        if kept_key != key:
+            del tool  # before the next one takes its memory
+            tool = build()
+        try:
+            yield tool
+        finally:
+            self._idle[purpose] = key, tool
