@@ -34,7 +34,7 @@ def encode_splits(folder: Path, splits: Sequence[str], config: Config, given: Vo
     scheme = given.scheme if given else _new_scheme(config, folder)
     numbering = Numbering()
     numbering.of(scheme.required if isinstance(scheme, Bytes) else ())
-    typed = given if config.dataset == "text" and scheme.name != "enwik8" and scheme.name != "byte" else None
+    typed = given if config.dataset == "text" and not isinstance(scheme, Bytes) else None
     tallies = {split: _number(folder / split, scheme, numbering, typed) for split in splits}
     numbering.of(scheme.required)
     tallies = {split: np.pad(tally, (0, len(numbering) - len(tally))) for split, tally in tallies.items()}

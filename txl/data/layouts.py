@@ -135,6 +135,8 @@ def _missing(dataset: str, path: Path, layout: Layout, roles: Sequence[str]) -> 
 
 def _write(config: Config, layout: Layout, roles: Sequence[str], folder: Path) -> None:
     if RAW in layout:
+        if config.encoding:
+            raise InputError(f"encoding has no effect: raw {config.dataset} is read byte for byte. Leave it out.")
         _write_raw(config.dataset, layout[RAW][0], folder)
         return
     for role in roles:

@@ -69,7 +69,8 @@ def _files_by_split(path: Path) -> dict[str, list[Path]]:
 
 
 def _text_files(folder: Path) -> list[Path]:
-    texts, others = [], []
+    texts: list[Path] = []
+    others: list[Path] = []
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
         # A link to a folder above would never end.
         here = Path(parent).resolve()

@@ -2,7 +2,7 @@
 
 import io
 import logging
-import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +15,8 @@ from txl.extras import require
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_SIZE = 8000
-SAMPLE_BYTES = 16 << 20  # of the training split, spread evenly: the trainer needs some 25 times as much memory
+DEFAULT_SIZE, LEAST_SIZE = 8000, 264
+SAMPLE_BYTES = 16 << 20  # of the training split, spread evenly: the trainer holds it all in memory
 LONGEST_LINE = 2048  # in bytes; the trainer would skip much longer ones
 SPACE = "\u2581"  # how a piece writes a space
 _BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
@@ -74,7 +74,6 @@ def _lossless(path: Path) -> bytes:
             "not its .vocab or a Git LFS pointer."
         ) from error
     model.ParseFromString(path.read_bytes())
-    model.ClearField("self_test_data")
     model.normalizer_spec.Clear()
     model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
     if not model.trainer_spec.byte_fallback:
@@ -87,15 +86,18 @@ def _lossless(path: Path) -> bytes:
 
 def _trained(train: Path, vocab_size: int | None) -> bytes:
     size, model = vocab_size or DEFAULT_SIZE, io.BytesIO()
+    if size < LEAST_SIZE:
+        raise InputError(f"vocab_size={size} is too small: 256 pieces are bytes. Pass {LEAST_SIZE} or more.")
     sentencepiece = require("sentencepiece", "sentencepiece")
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=_sample(train),
+            sentence_iterator=_without_rare(list(_sample(train)), (size - len(_BYTES)) * 3 // 4),
             model_writer=model,
             model_type="bpe",
             vocab_size=size,
             hard_vocab_limit=False,
             byte_fallback=True,
+            character_coverage=1.0,
             normalization_rule_name="identity",
             add_dummy_prefix=False,
             remove_extra_whitespaces=False,
@@ -106,13 +108,14 @@ def _trained(train: Path, vocab_size: int | None) -> bytes:
             minloglevel=2,
         )
     except RuntimeError as error:
-        if too_few := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
-            raise InputError(
-                f"vocab_size={size} is too small: the 256 bytes and this text's characters need {too_few[1]} pieces. "
-                "Pass a --vocab_size well above that."
-            ) from error
         raise InputError(f"sentencepiece cannot learn from this text ({error}). Try --tokenizer byte.") from error
     return model.getvalue()
+
+
+def _without_rare(lines: list[str], characters: int) -> Iterator[str]:
+    """Leave all but the commonest characters to byte fallback. The trainer wants a piece for each that it sees."""
+    rare = dict.fromkeys((ord(char) for char, _ in Counter("".join(lines)).most_common()[characters:]), "\n")
+    return (part for line in lines for part in line.translate(rare).split("\n") if part)
 
 
 def _sample(train: Path) -> Iterator[str]:

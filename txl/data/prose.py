@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 
 _PLAIN_MARKS = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_ABBREVIATIONS = frozenset(f"{word}." for word in ("al", "co", "corp", "etc", "inc", "pp", "var", "vs"))
 _LETTER = r"[\w\u0300-\u036f]"
 # A marker such as <unk>; an ellipsis; a word with what joins its parts and its full stop; any other sign.
 _PART = re.compile(
@@ -32,11 +33,12 @@ def as_treebank(text: str, known: Container[str]) -> str:
     """`Don't pay $1,000.` becomes `do n't pay $ N`. The result is lower-cased again when cut, as is the corpus."""
 
     def split(word: str) -> list[str]:
-        stem, negation, rest = word.partition("n't")
-        parts = _split_stops([*_PART.findall(stem), negation, *_PART.findall(rest)], known)
+        stem, negation, rest = word.translate(_PLAIN_MARKS).partition("n't")
+        parts = [*_PART.findall(stem), negation, *_PART.findall(rest)]
+        parts = [part if part in known else part.rstrip(".") for part in parts]
         return [re.sub(r"^[\d,.]+$", "N", part) for part in parts if re.search(r"[\w$#&]", part)]
 
-    return _rewrite(text.lower(), known, split)
+    return re.sub(r"\S+", lambda match: match[0] if match[0] in known else " ".join(split(match[0].lower())), text)
 
 
 def as_text8(text: str) -> str:
@@ -47,14 +49,20 @@ def as_text8(text: str) -> str:
 
 def _rewrite(text: str, known: Container[str], split: Callable[[str], list[str]]) -> str:
     def rewrite(match: re.Match[str]) -> str:
-        return match[0] if match[0] in known else " ".join(split(match[0].translate(_PLAIN_MARKS)))
+        return match[0] if _is_whole(match[0], known) else " ".join(split(match[0].translate(_PLAIN_MARKS)))
 
     return re.sub(r"\S+", rewrite, text)
+
+
+def _is_whole(word: str, known: Container[str]) -> bool:
+    """A large vocabulary has strays such as `it.`, which are not how the corpus ends a sentence."""
+    stray = re.fullmatch(r"[a-z]{2,}\.", word) and word[:-1] in known and word not in _ABBREVIATIONS
+    return word in known and not stray
 
 
 def _split_stops(parts: list[str], known: Container[str]) -> list[str]:
     """A full stop stays only on a known abbreviation."""
     words = []
     for part in parts:
-        words += [part[:-1], "."] if re.search(r"\w\.$", part) and part not in known else [part]
+        words += [part[:-1], "."] if re.search(r"\w\.$", part) and not _is_whole(part, known) else [part]
     return words

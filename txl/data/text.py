@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from txl.data.files import read_bytes
+from txl.data.files import BLOCK, read_bytes
 from txl.errors import InputError
 
 _BOMS = {
@@ -82,12 +82,11 @@ def whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """Move each block's end back to a line end. A line longer than a block is cut at a space, else a character."""
     held = b""
     for block in blocks:
-        if held and len(block) > 1:
-            end = block.rfind(b"\n") + 1 or max(block.rfind(b" "), 0) or character_start(block, len(block) - 1)
-            yield held + block[:end]
-            held = block[end:]
-        else:
-            held += block
+        held += block
+        if len(held) > BLOCK:
+            end = held.rfind(b"\n") + 1 or max(held.rfind(b" "), 0) or character_start(held, len(held) - 1)
+            yield held[:end]
+            held = held[end:]
     if held:
         yield held
 

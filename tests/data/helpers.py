@@ -1,0 +1,52 @@
+import io
+import random
+import tarfile
+import zipfile
+
+from txl.config import Config
+from txl.data import open_corpus
+
+SPLITS = ("train", "valid", "test")
+
+
+def prose(lines=200, seed=0):
+    rng = random.Random(seed)
+    words = ["the", "The", "café", "fox", "हिन्दी", "三国", "of", "a", *(f"w{n}" for n in range(30))]
+    weights = [1 / rank for rank in range(1, len(words) + 1)]
+    return "".join(" ".join(rng.choices(words, weights, k=rng.randint(1, 9))) + "\n" for _ in range(lines))
+
+
+def put(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def tarred(files, mode="w:gz"):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=mode) as archive:
+        for name, content in files.items():
+            data = content.encode() if isinstance(content, str) else content
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def corpus_at(path, dataset="text", **settings):
+    return open_corpus(Config(dataset=dataset, datadir=str(path), **settings))
+
+
+def symbols_of(corpus, split):
+    return [corpus.vocabulary.symbols[id_] for id_ in corpus.split(split)[:]]
+
+
+def text_of(corpus):
+    return "".join(corpus.vocabulary.decode(corpus.split(split)[:]) for split in SPLITS)
