@@ -18,7 +18,9 @@ from tests.convert.support import (
     write_vocabulary,
 )
 from txl.cli.main import main
+from txl.config import load_config
 from txl.convert import convert
+from txl.data import open_corpus
 
 ADAPTIVE = {"cutoffs": (7, 18), "div_val": 2, "tie_projs": (False, True, True)}
 LENGTHS = {"tgt_len": 5, "mem_len": 9, "clamp_len": 7, "same_length": True}
@@ -57,6 +59,7 @@ def save_module(torch, state, path, *, is_zip, dtype):
         root.pos_emb.register_buffer("inv_freq", 10000 ** -(torch.arange(0.0, 8, 2) / 8))
         filled(root.word_emb, cutoffs=[7, 18, 30], div_val=1)
         root.get_submodule("layers.0.pos_ff").pre_lnorm = True
+        root.get_submodule("layers.0.pos_ff.layer_norm").normalized_shape = torch.Size([8])  # as PyTorch 1.0 has it
         torch.save(root.to(dtype), path, _use_new_zipfile_serialization=is_zip)
 
 
@@ -101,6 +104,12 @@ def test_what_the_tensors_cannot_tell_is_asked_for_or_announced(save, tmp_path, 
     assert_refused(save(random_state(attn_type=2)), "--n_head")
     convert(save(random_state()), tmp_path / "ours", mem_len=3)
     assert "tgt_len 128" in caplog.text and "pre_lnorm false" in caplog.text and "mem_len" not in caplog.text
+
+
+def test_a_wikitext_103_state_dict_takes_the_papers_cutoffs(save, tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join(["<eos>", *map(str, range(267_734))]))
+    checkpoint = convert(save(random_state(n_token=267_735, cutoffs=(1, 2, 3))), tmp_path / "ours")
+    assert (checkpoint.config.dataset, checkpoint.config.cutoffs) == ("wt103", (20_000, 40_000, 200_000))
 
 
 def test_every_architecture_is_read_from_the_authors_own_state_dict(shared, save, tmp_path):
@@ -205,6 +214,15 @@ def test_a_changed_model_is_refused_rather_than_scored_wrongly(save):
     assert_refused(save({"conv1.weight": np.ones(8, "f4")}), "not a whole Transformer-XL", "conv1.weight")
 
 
+def test_the_authors_cache_holds_the_vocabulary_that_we_build_from_their_corpus(torch, shared, tmp_path):
+    checkpoint = convert(shared / "checkpoints" / "pytorch" / "wikitext-2", tmp_path / "ours")
+    config = checkpoint.config
+    assert (config.dataset, config.cutoffs, config.div_val, config.test_mem_len) == ("wt2", (500, 2000, 6000), 2, 32)
+    corpus = open_corpus(load_config(dataset="wt2", datadir=shared / "data" / "wikitext-2"))
+    assert checkpoint.vocabulary.fingerprint == corpus.vocabulary.fingerprint
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "dataset", "tokens", "loss"),
     [("enwik8", "enwik8", 205617, 2.024134), ("wikitext-2", "wt2", 97938, 6.513583)],

@@ -46,7 +46,8 @@ RECORDS = {
     "torch.nn.modules.linear": "Linear",
     "torch.nn.modules.normalization": "LayerNorm",
     "torch.nn.modules.sparse": "Embedding",
-    "torch.nn.backends.thnn": "_get_thnn_function_backend",
+    "torch.nn.backends.thnn": "_get_thnn_function_backend",  # early PyTorch put this in every module
+    "torch": "Size",  # and this in LayerNorm
     # cache.pt and cache.pkl
     "data_utils": "Corpus",
     "__main__": "Corpus",
