@@ -95,6 +95,14 @@ def test_the_end_is_held_out_unless_the_splits_are_given(tmp_path):
         corpus_at(three, held_out=0.2)
 
 
+def test_a_folder_with_one_split_is_scored_whole_but_a_lone_file_is_split(tmp_path):
+    vocabulary = open_corpus(Config()).vocabulary
+    put(tmp_path, {"test.txt": "123456789\n" * 100})
+    for path, size in ((tmp_path, 1000), (tmp_path / "test.txt", 50)):
+        corpus = open_corpus(Config(dataset="text", datadir=str(path)), vocabulary, splits=("test",))
+        assert len(corpus.split("test")) == size
+
+
 @pytest.mark.setting("min_freq", "vocab_size", "lower_case")
 @pytest.mark.parametrize(
     "settings, symbols, unknown",
@@ -144,6 +152,9 @@ BAD_FILES = [
     ("a.zip", zipped({"a.txt": "a" * 300_000}), "100 times its size"),
     ("a.gz", gzip.compress(b"a" * 300_000), "100 times its size"),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2.*not valid JSON"),
+    ("a.json", '[\n{"text": "a"}\n]', "line 1, is a JSON array"),
+    ("a.jsonl", '```json\n{"text": "a"}\n```', "code fence"),
+    ("a.txt", "some text\nand a \0\n", "line 2 has a zero byte"),
     ("a.jsonl", '{"text": null}', "null, not a string"),
     ("a.jsonl", '{"text": "\\ud83d"}', "surrogate"),
     ("a.jsonl", "[" * 100_000, "nested too deeply"),

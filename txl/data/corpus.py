@@ -93,7 +93,7 @@ def open_corpus(
             source.write(folder)
             encode_splits(folder, needed, config, vocabulary)
 
-        folder = prepared(source.files, [needed, _id_settings(config, vocabulary)], build)
+        folder = prepared(source.files, [needed, source.roles, _id_settings(config, vocabulary)], build)
         corpus = Corpus(folder, config.dataset, source.path, vocabulary)
     except OSError as error:
         raise InputError(

@@ -121,7 +121,8 @@ def _missing(dataset: str, path: Path, layout: Layout, roles: Sequence[str]) -> 
     names = " and ".join(item.name for item in STANDARD[dataset].downloads)
     if layout:
         lacking = " and ".join(role if role == WORD_LIST else f"the {role} split" for role in _lacking(layout, roles))
-        return InputError(f"{path} has only a part of {dataset}: it lacks {lacking}. Add that, or use {names}.")
+        urls = " and ".join(item.url for item in STANDARD[dataset].downloads)
+        return InputError(f"{path} has only a part of {dataset}: it lacks {lacking}. Add that, from {urls}.")
     if path.is_file():
         return InputError(
             f"{path} does not hold {dataset}'s files (an archive inside an archive is not opened). Point --datadir "

@@ -26,13 +26,11 @@ def find_own(config: Config, vocabulary: Vocabulary | None, splits: Sequence[str
     if not path.exists():
         raise InputError(f"{path} does not exist. Point --datadir at a text file, or at a folder of them.")
     exact = isinstance(vocabulary.scheme, Bytes) if vocabulary else config.tokenizer == "byte"
-    files = [path] if is_archive(path) else list(itertools.chain(*_files_by_split(path).values()))
+    listed = {"archive": [path]} if is_archive(path) else _files_by_split(path)
+    files = list(itertools.chain(*listed.values()))
 
     def write(folder: Path) -> None:
-        top = unpack(path, folder / "unpacked") if is_archive(path) else path
-        while top != path and len(inner := _visible(top)) == 1 and inner[0].is_dir():
-            top = inner[0]
-        found = _files_by_split(top)
+        found = _files_by_split(_top(unpack(path, folder / "unpacked"))) if is_archive(path) else listed
         if not vocabulary:  # with one, the settings are a checkpoint's, made for other files
             _refuse_idle_settings(config, found)
         _write(config, path, found, splits, folder, exact)
@@ -42,11 +40,13 @@ def find_own(config: Config, vocabulary: Vocabulary | None, splits: Sequence[str
         files.append(Path(config.tokenizer_model).expanduser().absolute())
         if not files[-1].is_file():
             raise InputError(f"tokenizer_model {files[-1]} does not exist. Name a sentencepiece .model file.")
-    return Source(path, files, write)
+    return Source(path, files, write, roles={role: len(each) for role, each in listed.items()})
 
 
-def _visible(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if not is_hidden(path.name)]
+def _top(folder: Path) -> Path:
+    """Step past the folders that only wrap an archive's content."""
+    inner = [path for path in folder.iterdir() if not is_hidden(path.name)]
+    return _top(inner[0]) if len(inner) == 1 and inner[0].is_dir() else folder
 
 
 def _files_by_split(path: Path) -> dict[str, list[Path]]:

@@ -13,6 +13,7 @@ class Source:
     path: Path | None  # where the user keeps it
     files: list[Path]  # all that `write` reads
     write: Callable[[Path], None]  # leaves each split's plain text in a folder, in a file of the split's name
+    roles: object = None  # how the files are used, where their names alone do not say
 
 
 def write_blocks(path: Path, blocks: Iterable[bytes]) -> int:

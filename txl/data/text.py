@@ -17,6 +17,7 @@ _BOMS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_NOT_RECORDS = {"[": "a JSON array", "```": "a Markdown code fence", "//": "a comment", "#": "a comment"}
 
 
 def evident_encoding(head: bytes) -> str | None:
@@ -53,7 +54,7 @@ def _decode(path: Path, encoding: str | None) -> Iterator[str]:
             raise _not_text(path, encoding, f"byte {position} (line {line}) cannot be decoded") from error
         if "\0" in text:
             line += text.partition("\0")[0].count("\n")
-            raise _not_text(path, encoding, f"line {line} has a zero byte")
+            raise _not_text(path, encoding, f"line {line} has a zero byte (if it is a stray one, remove it)")
         # Files that were joined have a BOM at the start of a later line too.
         text = (last + text).replace("\n\ufeff", "\n")[1:]
         line += text.count("\n")
@@ -126,13 +127,15 @@ def _record_text(line: str, key: str, where: str) -> str:
     try:
         record = json.loads(line, strict=False)
     except json.JSONDecodeError as error:
-        raise InputError(f"{where}, column {error.colno}, is not valid JSON ({error.msg}). {form}") from error
+        named = (what for start, what in _NOT_RECORDS.items() if line.lstrip().startswith(start))
+        fault = next(named, f"not valid JSON ({error.msg}, at column {error.colno})")
+        raise InputError(f"{where}, is {fault}. {form}") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{where}, is nested too deeply or holds a huge number. {form}") from error
     if isinstance(record, str):
         return record
     if not isinstance(record, dict):
-        raise InputError(f"{where}, is not an object. {form}")
+        raise InputError(f"{where}, is {'a JSON array' if isinstance(record, list) else 'no object'}. {form}")
     if key not in record:
         raise InputError(f"{where}, has no field {key!r}, only {list(record)[:10]}. Name the text's with --text_key.")
     if not isinstance(record[key], str):
