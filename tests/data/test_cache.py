@@ -49,3 +49,9 @@ def test_an_unusable_cache_names_the_way_to_move_it(book, monkeypatch):
     monkeypatch.setenv("TXL_CACHE", str(book))
     with pytest.raises(InputError, match="TXL_CACHE"):
         corpus_at(book)
+
+
+def test_the_source_does_not_depend_on_the_working_folder(book, monkeypatch):
+    (book.parent / "work").mkdir()
+    monkeypatch.chdir(book.parent / "work")
+    assert corpus_at("../book.txt").source == str(book.resolve())

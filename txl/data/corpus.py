@@ -30,7 +30,8 @@ class Corpus:
     def __init__(self, folder: Path, dataset: str, source: Path | None, vocabulary: Vocabulary | None) -> None:
         stored = (folder / name for name in (SYMBOLS_FILE, MODEL_FILE) if (folder / name).exists())
         self.vocabulary = vocabulary or Vocabulary.from_files({path.name: path.read_bytes() for path in stored})
-        self.source = str(source) if source else None
+        # Free of "..", which would depend on the working folder. A link keeps its name, which tells its format.
+        self.source = str(source.parent.resolve() / source.name) if source else None
         self.counts: np.ndarray = np.load(folder / COUNTS_FILE)  # of each id in training; zeros without that split
         self._dataset = dataset
         self._facts = json.loads((folder / FACTS_FILE).read_text())
