@@ -11,6 +11,7 @@ examples:
 """
 
 import argparse
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,7 @@ def run(args: argparse.Namespace) -> int:
     from txl.api import load
     from txl.inference.sweep import Sweep
 
+    _give_each_notice_once()
     model = load(args.ckpt_path, **settings)
     options = {name: value for name, value in options.items() if value is not None}
     sweep = Sweep(model, splits, args.mem_len, args.dynamic_lr, max_eval_steps=args.max_eval_steps, **options)
@@ -80,6 +82,19 @@ def run(args: argparse.Namespace) -> int:
     if speaks and plot:
         sweep.plot(plot)
     return 0
+
+
+def _give_each_notice_once() -> None:
+    """A sweep opens its corpus for every score."""
+    given: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        repeated = record.levelno >= logging.WARNING and record.getMessage() in given
+        given.add(record.getMessage())
+        return not repeated
+
+    for handler in logging.getLogger("txl").handlers:
+        handler.addFilter(is_new)
 
 
 def _list_of(kind: type) -> Callable[[str], list[Any]]:

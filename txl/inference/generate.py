@@ -84,6 +84,7 @@ class Generation:
     borrow_writer: Callable[[], AbstractContextManager[Writer]]
     vocabulary: Vocabulary
     prompt: np.ndarray
+    has_space: bool  # the prompt, as typed, ends in the space that goes before a word
     length: int
     samples: int
     sampling: Sampling
@@ -105,9 +106,9 @@ class Generation:
             for id_ in self.prompt[-4:]:
                 decoder.push(id_)
         waiting: list[list[str]] = [[] for _ in rngs]
-        for ids in writer.write(self.prompt, self.length, self.sampling, rngs):
+        for count, ids in enumerate(writer.write(self.prompt, self.length, self.sampling, rngs)):
             for pieces, decoder, id_ in zip(waiting, decoders, ids, strict=True):
-                pieces.append(decoder.push(id_))
+                pieces.append(decoder.push(id_).removeprefix(" " if self.has_space and not count else ""))
             yield first, waiting[0].pop()
         for number, pieces, decoder in zip(range(first, self.samples), waiting, decoders, strict=False):
             yield number, "".join(pieces) + decoder.flush()
