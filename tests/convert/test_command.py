@@ -1,6 +1,7 @@
 """What holds for any format. The Hugging Face folder stands for them all, as it needs no extra."""
 
 import json
+import pickle
 import shutil
 import sys
 from pathlib import Path
@@ -124,3 +125,8 @@ def test_a_missing_extra_is_named_with_its_install_command(tmp_path, monkeypatch
     for file in (name, "model.ckpt.data-00000-of-00001"):
         (tmp_path / file).write_bytes(b"PK\x03\x04")
     assert_refused(tmp_path / name, rf"pip install '\.\[{extra}\]'")
+
+
+def test_a_damaged_length_is_blamed_on_the_file(source):
+    (source / "vocab.pkl").write_bytes(pickle.BINBYTES8 + (2**60).to_bytes(8, "little"))
+    assert_refused(source, "vocab.pkl is damaged")

@@ -35,8 +35,10 @@ def reading(path: Path) -> Iterator[None]:
     try:
         _refuse_placeholder(path)
         yield
-    except (TxlError, MemoryError):
+    except TxlError:
         raise
+    except MemoryError as error:  # one wrong byte in a length asks for terabytes
+        raise InputError(f"{path} is damaged, or too large for this machine's memory.") from error
     except PermissionError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     except Exception as error:
