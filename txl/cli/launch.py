@@ -28,8 +28,8 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s {train [PRESET] | eval} [options] [the command's own flags]"
-    parser.add_argument("command", choices=("train", "eval"), help="what each rank runs")
+    parser.usage = "%(prog)s {train [PRESET] | eval [PATH] | doctor} [options] [the command's own flags]"
+    parser.add_argument("command", choices=("train", "eval", "doctor"), help="what each rank runs")
     parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     _add_options(parser)
 
@@ -89,16 +89,18 @@ def run(args: argparse.Namespace) -> int:
 
 def _command_flags(args: argparse.Namespace) -> list[str]:
     """Read our options that follow the command's name into `args`, and return what is the command's own."""
-    parser = Parser(prog="txl launch", description=__doc__, usage="%(prog)s {train [PRESET] | eval} [options]")
+    parser = Parser(
+        prog="txl launch", description=__doc__, usage="%(prog)s {train [PRESET] | eval [PATH] | doctor} [options]"
+    )
     _add_options(parser)
     words = list(args.rest)
-    if words and not words[0].startswith("-"):
+    if words and not words[0].startswith("-") and args.command != "doctor":
         words.insert(0, "--config" if args.command == "train" else "--ckpt_path")
     return list(parser.parse_known_args(words, args)[1])
 
 
 def _settings(args: argparse.Namespace, flags: list[str]) -> Config:
-    """The command's settings, so that a bad flag is refused once and at once. For `eval`, only the device's."""
+    """The command's settings, so that a bad flag is refused once and at once. But for `train`, only the device's."""
     parser = Parser(prog=f"txl {args.command}")
     importlib.import_module(f"txl.cli.{args.command}").add_arguments(parser)
     parsed = parser.parse_args(flags)

@@ -79,7 +79,7 @@ class Plan:
 
 def make_plan(request: Request) -> Plan:
     machines = request.machines
-    environment = _python_environment() | _chosen_cards(request)
+    environment = python_environment() | _chosen_cards(request)
     device, cards = _find_cards(request, environment)
     if request.rank_table and device != "Ascend":
         raise InputError(f"A rank table is for Ascend, and this runs on {device}. Leave it out.")
@@ -104,10 +104,10 @@ def make_plan(request: Request) -> Plan:
 
 def plan_alone(device_target: str) -> Plan:
     """For a process that is a rank already: it runs the command itself, in the environment that it was given."""
-    return Plan(machines=find_machines(nnodes=1), device=device_target, ranks=1, environment=_python_environment())
+    return Plan(machines=find_machines(nnodes=1), device=device_target, ranks=1, environment=python_environment())
 
 
-def _python_environment() -> dict[str, str]:
+def python_environment() -> dict[str, str]:
     """Makes the workers' `python` this one, with this txl. CANN lives on these paths too, so they are only added to."""
     first = {"PATH": Path(sys.executable).parent, "PYTHONPATH": CHECKOUT}
     if CHECKOUT.name in ("site-packages", "dist-packages"):

@@ -1,0 +1,69 @@
+"""Show versions and devices, and test txl's arithmetic on the chosen device. Paste the output into a bug report.
+
+Exit status: 0 if every check passed, 1 if one failed, 2 if the device cannot be used.
+
+examples:
+  txl doctor
+  txl doctor --device_target Ascend --fp16
+  txl launch doctor --nnodes 2 --node_rank 0 --master_addr 10.0.0.1     (only the all-reduce, over machines)
+"""
+
+import argparse
+from collections.abc import Callable, Iterable
+
+from txl.cli.flags import add_settings, given_settings
+from txl.config import load_config
+from txl.doctor import facts
+from txl.doctor.finding import attempt
+from txl.errors import InputError
+from txl.runtime import planned_ranks, start
+from txl.runtime.devices import choose_device
+
+SETTINGS = ("device_target", "device_id", "mode", "kernels", "jit_level", "max_device_memory", "precision_mode")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_settings(parser, (*SETTINGS, "deterministic", "fp16", "bf16"))
+    parser.add_argument(
+        "--ranks", type=int, metavar="N", help="ranks in the all-reduce; 1 skips it; unset: every card (2 on CPU)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(None, **given_settings(args))
+    if args.ranks is not None and args.ranks < 1:
+        raise InputError(f"--ranks is {args.ranks}. It must be at least 1.")
+    if planned_ranks()[1] > 1:
+        from txl.doctor.collectives import across_ranks
+
+        ranks = start(config).ranks
+        return _check({"all reduce": lambda: across_ranks(ranks)})
+
+    _show(facts.software())
+    _show(facts.devices())
+    device, cards = choose_device(config.device_target)
+
+    from txl.doctor.checks import SelfTest
+    from txl.doctor.collectives import through_the_launcher
+
+    count = args.ranks or (2 if device == "CPU" else cards if config.device_id is None else 1)
+    status = _check({"all reduce": lambda: through_the_launcher(device, count)} if count > 1 else {})
+    runtime = start(config)
+    _show([("self-test on", runtime.describe())])
+    status |= _check(SelfTest(config, runtime).checks())
+    print("Some checks FAILED." if status else "All checks passed." + " The all-reduce was not tried." * (count == 1))
+    return status
+
+
+def _show(lines: Iterable[tuple[str, str]]) -> None:
+    for name, value in lines:
+        print(f"{name + ':':<15}{value}", flush=True)
+
+
+def _check(checks: dict[str, Callable[[], tuple[bool, str]]]) -> int:
+    status = 0
+    for name, check in checks.items():
+        finding = attempt(name, check)
+        print(finding, flush=True)
+        status |= not finding.passed
+    return status

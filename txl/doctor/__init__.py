@@ -1,0 +1,1 @@
+"""What this machine has, and whether txl computes the right numbers on it."""

@@ -1,0 +1,186 @@
+"""A small model with every part that the presets use, run on the chosen device and judged in float64 on the host."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor
+
+from txl.callbacks.progress import Progress
+from txl.config import Config, load_config
+from txl.data import Corpus, open_corpus, resolve_clusters
+from txl.data.feed import Feed
+from txl.inference.build import build_model
+from txl.inference.reader import token_losses
+from txl.model.backend import Backend
+from txl.model.basics import Product
+from txl.model.reference import reference_losses
+from txl.model.shapes import Architecture
+from txl.runtime import Runtime
+from txl.storage import Checkpoint, write_checkpoint
+from txl.training.optimizers import BETA1
+from txl.training.trainer import Trainer
+
+Verdict = tuple[bool, str]
+
+WIDTHS = {"n_layer": 1, "n_head": 2, "d_head": 16, "d_model": 32, "d_inner": 64, "cutoffs": (16, 48), "div_val": 2}
+TRAINING = {"batch_size": 8, "tgt_len": 16, "mem_len": 16, "init_std": 0.1, "lr": 0.01, "clip": 0, "max_step": 1000}
+FLOAT32_PRODUCT_ERROR = 1e-5  # float16 inputs give about 3e-4
+
+
+class SelfTest:
+    """`device_settings` is a Config of which only the device's group is set."""
+
+    def __init__(self, device_settings: Config, runtime: Runtime) -> None:
+        self.runtime = runtime
+        config = load_config(device_settings, **WIDTHS, **TRAINING, eval_tgt_len=16)
+        self.corpus = _made_up_corpus(config)
+        self.config = resolve_clusters(config, len(self.corpus.vocabulary), self.corpus.counts)
+        self.keywords = Architecture.arguments(self.config, len(self.corpus.vocabulary))
+
+    def checks(self) -> dict[str, Callable[[], Verdict]]:
+        """In the order to run them: the first of each pair of training checks needs untrained weights."""
+        training = [self.gradient, self.save_and_resume, self.dropout_steps, self.overflow]
+        return {
+            check.__name__.replace("_", " "): check for check in (self.matrix_product, self.token_losses, *training)
+        }
+
+    def matrix_product(self) -> Verdict:
+        """Products that are coarser than txl believes would train without loss scaling."""
+        expected = self.runtime.half_products or self.config.fp16 or self.config.bf16
+        allowed = 1e-2 if expected else FLOAT32_PRODUCT_ERROR
+        return self._product_error < allowed, f"relative error {self._product_error:.1e} (allowed {allowed:.0e})"
+
+    def token_losses(self) -> Verdict:
+        model = build_model(self.config, len(self.corpus.vocabulary), self.runtime)
+        tokens = np.asarray(self.corpus.split("valid")[: 2 * 41]).reshape(2, -1)  # two segments and a short one
+        expected = reference_losses(self.keywords, model.weights.state(), tokens)
+        return self._judge(np.abs(token_losses(model, tokens) - expected).max(), "nats from float64 at worst")
+
+    def gradient(self) -> Verdict:
+        """Adam's first moment holds the first gradient. Along it, the float64 loss must rise at its norm."""
+        trainer = self._plain
+        weights, tokens = _copied(trainer.model.weights.state()), _first_tokens(trainer)
+        _train(trainer, 1)
+        state = trainer.state()
+        gradient = {name: state[f"optimizer.mean.{name}"].astype(np.float64) / (1 - BETA1) for name in weights}
+        norm = np.sqrt(sum(np.square(part).sum() for part in gradient.values()))
+
+        def loss_at(distance: float) -> float:
+            moved = {name: weights[name] + distance * gradient[name] / norm for name in weights}
+            return float(reference_losses(self.keywords, moved, tokens).mean())
+
+        slope = (loss_at(1e-6) - loss_at(-1e-6)) / 2e-6
+        return self._judge(abs(slope / norm - 1), "from float64's slope, relatively")
+
+    def save_and_resume(self) -> Verdict:
+        """Dropout is off, so any difference is the checkpoint's, or the order of the device's sums."""
+        trainer = self._plain
+        _train(trainer, 3)
+        with tempfile.TemporaryDirectory() as folder:
+            saved = write_checkpoint(
+                Path(folder, "checkpoint"),
+                config=self.config,
+                vocabulary=self.corpus.vocabulary,
+                weights=trainer.model.weights.state(),
+                progress=asdict(trainer.progress),
+                state=trainer.state(),
+            )
+            unbroken = _train(trainer, 3)
+            resumed = self._trainer(trainer.config, saved)
+        difference = np.abs(_train(resumed, 3) - unbroken).max()
+        if not difference:
+            return True, "bit for bit"
+        close, detail = self._judge(difference, "nats from the unbroken run")
+        return close and self.runtime.device != "CPU", detail
+
+    def dropout_steps(self) -> Verdict:
+        trainer = self._dropping
+        tokens = _first_tokens(trainer)
+        before = reference_losses(self.keywords, trainer.model.weights.state(), tokens).mean()
+        dropped = _train(trainer, 40)[0]
+        after = reference_losses(self.keywords, trainer.model.weights.state(), tokens).mean()
+        detail = f"loss {before:.4f} ({dropped:.4f} with dropout), and {after:.4f} after 40 steps"
+        return 1e-5 < abs(dropped - before) < 0.5 and after < before - 0.5, detail
+
+    def overflow(self) -> Verdict:
+        """A step that overflows must change no weight and halve the loss scale, and the next must count again."""
+        trainer = self._dropping
+        factor, weights = trainer.step_cell.loss_scale.factor, _copied(trainer.model.weights.state())
+        factor.set_data(Tensor(2.0**126, ms.float32))
+        _train(trainer, 1)
+        untouched = all(np.array_equal(weights[name], now) for name, now in trainer.model.weights.state().items())
+        skipped, halved = trainer.progress.skips_in_a_row > 0, trainer.loss_scale == 2.0**125
+        factor.set_data(Tensor(2.0**8, ms.float32))
+        _train(trainer, 1)
+        facts = {"skipped": skipped, "weights kept": untouched, "scale halved": halved}
+        facts["next step applied"] = trainer.progress.skips_in_a_row == 0
+        return all(facts.values()), ", ".join(name if held else f"NOT {name}" for name, held in facts.items())
+
+    @cached_property
+    def _product_error(self) -> float:
+        a, b = np.random.default_rng(0).normal(size=(2, 256, 256)).astype(np.float32)
+        dtype = "float16" if self.config.fp16 else "bfloat16" if self.config.bf16 else "float32"
+        found = Product(Backend(product_dtype=dtype), transpose=False)(Tensor(a), Tensor(b)).asnumpy()
+        exact = a.astype(np.float64) @ b
+        return float(np.linalg.norm(found - exact) / np.linalg.norm(exact))
+
+    def _judge(self, error: float, unit: str) -> Verdict:
+        allowed = 1e-4 if self._product_error < FLOAT32_PRODUCT_ERROR else min(50 * self._product_error, 0.2)
+        return error < allowed, f"{error:.1e} {unit} (allowed {allowed:.0e})"
+
+    @cached_property
+    def _plain(self) -> Trainer:
+        scaled = self.runtime.half_products or self.config.fp16  # a dynamic scale may skip its first steps
+        return self._trainer(load_config(self.config, static_loss_scale=1024.0 if scaled else None))
+
+    @cached_property
+    def _dropping(self) -> Trainer:
+        return self._trainer(load_config(self.config, dropout=0.3, dropatt=0.1, clip=0.25, dynamic_loss_scale=True))
+
+    def _trainer(self, config: Config, saved: Checkpoint | None = None) -> Trainer:
+        model = build_model(config, len(self.corpus.vocabulary), self.runtime, saved.weights() if saved else None)
+        progress = Progress(**saved.progress) if saved else Progress(corpus="")
+        trainer = Trainer(model, config, self.runtime, Feed(config, self.corpus), progress)
+        if saved:
+            trainer.restore(saved.state())
+        return trainer
+
+
+class _Losses(ms.Callback):
+    def __init__(self) -> None:
+        self.values: list[float] = []
+
+    def on_train_step_end(self, run_context: ms.RunContext) -> None:
+        self.values.append(float(run_context.original_args().net_outputs))
+
+
+def _train(trainer: Trainer, steps: int) -> np.ndarray:
+    losses = _Losses()
+    trainer.fit(trainer.progress.step + steps, [losses])
+    trainer.settle()
+    return np.array(losses.values)
+
+
+def _made_up_corpus(config: Config) -> Corpus:
+    """Random words in random order: the same on every machine, and quick to learn from."""
+    rng = np.random.default_rng(0)
+    words = [bytes(rng.integers(48, 123, 6).tolist()) for _ in range(40)]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "words.txt").write_bytes(b"\n".join(words[n] for n in rng.integers(0, len(words), 3000)))
+        return open_corpus(load_config(config, dataset="text", datadir=str(Path(folder, "words.txt"))))
+
+
+def _first_tokens(trainer: Trainer) -> np.ndarray:
+    """Of the first step: each stream's input, and its last target."""
+    chunk = trainer.feed.chunks(0)[0]
+    return np.concatenate([chunk.tokens_BQ[:, :1], chunk.targets_BT], axis=1)
+
+
+def _copied(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """On CPU, a Parameter's array is its live memory."""
+    return {name: value.copy() for name, value in weights.items()}
