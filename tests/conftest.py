@@ -15,8 +15,11 @@ def shared():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TXL_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("TXL_OFFLINE", "1")
+        # The models are tiny, and MindSpore's idle threads spin, which starves the other test workers.
+        patch.setenv("TXL_THREADS", "1")
+        patch.setenv("OMP_NUM_THREADS", "1")
         yield

@@ -9,7 +9,9 @@ import txl
 from tests.helpers import gradients_of_step, make_trainer, take_step, use_mode
 from txl.model.reference import reference_losses
 
-CASES = ["post_lnorm", "pre_lnorm", "long_memory", "short_memory", "no_memory", "same_length_clamp", "odd_heads", "extended_context", "untied", "projected", "adaptive_div1", "adaptive_div1_projected", "adaptive_div2_tied", "adaptive_div2_untied", "attn_type1", "attn_type2", "attn_type3"]
+CASES = """post_lnorm pre_lnorm long_memory short_memory no_memory same_length_clamp odd_heads extended_context
+untied projected adaptive_div1 adaptive_div1_projected adaptive_div2_tied adaptive_div2_untied attn_type1 attn_type2
+attn_type3""".split()
 # Compiling is slow, so by default only the most different cases are compiled.
 COMPILED = ("adaptive_div2_tied", "attn_type1")
 WAYS = [

@@ -11,7 +11,7 @@ from txl.storage import Run
 logger = logging.getLogger(__name__)
 
 Record = Callable[[Mapping[str, Any]], None]
-CURVES = ("loss", "bpc", "ppl", "lr", "grad_norm", "tokens_per_s", "loss_scale")
+CURVES = {"loss", "bpc", "ppl", "lr", "grad_norm", "tokens_per_s", "loss_scale"}
 
 
 @contextmanager
@@ -42,8 +42,8 @@ def journal(run: Run | None, step: int, tensorboard: bool) -> Iterator[Record]:
         def record(row: Mapping[str, Any]) -> None:
             # JSON has no NaN, which is the gradient norm of a step that overflowed.
             run.record({name: None if value != value else value for name, value in row.items()})
-            for name in CURVES if writer is not None else ():
-                if name in row:
+            if writer is not None:
+                for name in CURVES & row.keys():
                     writer.add_scalar(f"{row['event']}/{name}", row[name], row["step"])
 
         yield record

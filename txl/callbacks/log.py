@@ -60,6 +60,7 @@ class Log(Callback):
         self._last_line = now
         loss, norm = progress.means()
         score = format_score(loss, self.metric)
+        remaining = self._pace(seconds / steps) * (trainer.config.max_step - progress.step)
         fields = [
             f"epoch {trainer.epoch + 1:3d} step {progress.step:>8d}",
             f"lr {trainer.rate:.3g}",
@@ -68,7 +69,7 @@ class Log(Callback):
             f"loss {loss:5.2f}",
             score,
             *([f"skipped {progress.skipped}"] if progress.skipped else []),
-            f"remaining {tqdm.format_interval(self._pace(seconds / steps) * (trainer.config.max_step - progress.step))}",
+            f"remaining {tqdm.format_interval(remaining)}",
         ]
         logger.info("| %s", " | ".join(fields))
         if self._bar is not None:

@@ -57,7 +57,8 @@ class Validate(Callback):
         )
         if not result.loss < (baseline := frequency_loss(self.corpus)):
             logger.warning(
-                "Validation is no better than symbol frequencies alone (%s). If that lasts, lower lr or raise warmup_step.",
+                "Validation is no better than symbol frequencies alone (%s). "
+                "If that lasts, lower lr or raise warmup_step.",
                 " ".join(format_score(baseline, result.metric).split()),
             )
 

@@ -48,7 +48,7 @@ CONDITIONS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     ("filter_weight", "pretrained", lambda c: c.pretrained),
     ("precision_mode", "device_target Ascend or auto", lambda c: c.device_target in ("Ascend", "auto")),
     ("max_device_memory", "a device_target other than CPU", lambda c: c.device_target != "CPU"),
-    ("jit_level compile_cache", "mode graph", lambda c: c.mode == "graph"),
+    ("jit_level compile_cache recompute", "mode graph", lambda c: c.mode == "graph"),
 )
 
 

@@ -185,6 +185,9 @@ def _set_compiler(config: Config, runtime: Runtime) -> Runtime:
     import mindspore as ms
 
     ms.set_context(mode=ms.GRAPH_MODE if config.mode == "graph" else ms.PYNATIVE_MODE)
+    if config.mode == "pynative":
+        # An error then points at its own line, and the launching threads do not spin on a busy CPU.
+        ms.runtime.launch_blocking()
     keeps_default = runtime.device == "CPU" or runtime.chip == FIRST_GENERATION
     jit_level = config.jit_level or (None if keeps_default else "O0")
     if jit_level:

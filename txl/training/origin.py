@@ -53,7 +53,7 @@ def find_origin(config: Config, corpus: Corpus | None, run: Run | None, ranks: R
     """Rank 0, which holds `run`, chooses the checkpoint for all. `corpus` is from `own_corpus`."""
     if run is not None and config.restart_dir:
         if run.latest() is None:  # refuse before the copy, so that a corrected command finds the folder as it was
-            _check_same_settings(config, open_checkpoint(config.restart_dir).config, _FROM_THE_CORPUS + ("max_step",))
+            _check_same_settings(config, open_checkpoint(config.restart_dir).config, (*_FROM_THE_CORPUS, "max_step"))
         run.adopt(config.restart_dir)
     if resumed := share_checkpoint(run.latest() if run else None, ranks, scratch):
         _check_same_settings(config, resumed.config, _FROM_THE_CORPUS)

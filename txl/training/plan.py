@@ -1,5 +1,7 @@
 """What a run would be, told without starting it."""
 
+from pathlib import Path
+
 from txl.config import Config, config_to_dict
 from txl.data import open_corpus, resolve_clusters, standard_size
 from txl.model.shapes import architecture_of
@@ -26,7 +28,7 @@ def describe(config: Config, n_token: int) -> str:
 def dry_run(config: Config) -> str:
     """A standard corpus is read only if datadir names a copy; else its official vocabulary's size stands in."""
     n_token, counts = standard_size(config.dataset), None
-    if n_token is None or config.datadir:
+    if n_token is None or (config.datadir and Path(config.datadir).expanduser().exists()):
         corpus = open_corpus(stage_data(config))
         n_token, counts = len(corpus.vocabulary), corpus.counts
     return describe(resolve_clusters(config, n_token, counts), n_token)

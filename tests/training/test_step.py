@@ -1,0 +1,201 @@
+"""The options of the training step."""
+
+import numpy as np
+import pytest
+from mindspore import Tensor
+
+import txl
+from tests.helpers import TINY, make_trainer, random_state, take_step
+from txl.model.reference import reference_log_probs, reference_losses
+from txl.runtime import Runtime
+
+MODEL = {**TINY, "n_token": 20}
+TOKENS = np.random.default_rng(0).integers(20, size=(5, 17))  # an epoch is two whole segments and a short one
+DROPOUT = {"dropout": 0.2, "dropatt": 0.2}
+
+
+def trainer_for(model=MODEL, **settings):
+    return make_trainer(model, random_state(model), TOKENS, **{"lr": 0.01, **settings})
+
+
+def losses_of(steps=4, **settings):
+    trainer = trainer_for(**settings)
+    return np.array([take_step(trainer)[0] for _ in range(steps)])
+
+
+def assert_same_state(found, expected):
+    for name, value in expected.items():
+        np.testing.assert_array_equal(found[name], value, err_msg=name)
+
+
+@pytest.mark.setting("mode")
+@pytest.mark.parametrize("kernels", ["auto", "graph"])
+def test_one_strict_graph_serves_short_segments_and_new_epochs_and_equals_pynative(kernels, monkeypatch):
+    monkeypatch.setenv("MS_DEV_JIT_SYNTAX_LEVEL", "0")  # refuse any silent fallback to Python
+    settings = {"model": {**MODEL, "cutoffs": [8]}, "kernels": kernels, **DROPOUT}
+    expected = losses_of(5, **settings)
+    trainer = trainer_for(mode="graph", **settings)
+
+    losses = [take_step(trainer)[0] for _ in range(5)]
+
+    np.testing.assert_allclose(losses, expected, atol=1e-5)
+    assert len(trainer.step_cell.compile_cache) == 1
+
+
+@pytest.mark.setting("batch_chunk", "recompute")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"batch_chunk": 2},
+        {"batch_chunk": 5},
+        {"recompute": True, "batch_chunk": 2, "mode": "graph"},
+        {"static_loss_scale": 1024},
+    ],
+    ids=str,
+)
+def test_savings_of_memory_leave_the_losses_unchanged(settings):
+    np.testing.assert_allclose(losses_of(**DROPOUT, **settings), losses_of(**DROPOUT), atol=1e-5)
+
+
+@pytest.mark.setting("recompute")
+def test_recompute_marks_every_layer(monkeypatch):
+    marked = []
+    monkeypatch.setattr("mindspore.nn.Cell.recompute", lambda cell: marked.append(cell))
+    trainer_for(mode="graph")
+    trainer = trainer_for(model={**MODEL, "n_layer": 2}, mode="graph", recompute=True)
+    assert marked == list(trainer.model.layers)
+
+
+@pytest.mark.setting("dropout", "dropatt", "seed")
+@pytest.mark.parametrize("site", ["dropout", "dropatt"])
+def test_dropout_follows_the_seed_and_the_step(site):
+    def losses(**settings):  # the weights stand still, so steps 1 and 4 differ only in their masks
+        return losses_of(lr=1e-30, **settings)
+
+    plain, dropped = losses(), losses(**{site: 0.3})
+    assert plain[0] == plain[3]
+    assert len({plain[0], dropped[0], dropped[3], losses(**{site: 0.3}, seed=2)[0]}) == 4
+    np.testing.assert_array_equal(losses(**{site: 0.3}), dropped)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(settings, marks=pytest.mark.setting(*settings), id=str(settings))
+        for settings in [
+            {"n_layer": 2, "n_head": 3, "d_head": 5, "d_model": 10, "d_embed": 6, "d_inner": 7, "pre_lnorm": True},
+            {"adaptive": True, "cutoffs": [4, 9], "div_val": 2, "tie_weight": False, "tie_projs": [True, False, True]},
+            {"attn_type": 1, "tgt_len": 4, "mem_len": 3, "ext_len": 2, "clamp_len": 4},
+        ]
+    ],
+)
+def test_model_settings_reach_the_model(settings):
+    model = {**MODEL, **settings}
+    state = random_state({name: value for name, value in model.items() if name != "adaptive"})
+    trainer, length = make_trainer(model, state, TOKENS, lr=1e-30), model["tgt_len"]
+
+    losses = [take_step(trainer)[0] for _ in range(3)]
+
+    expected = reference_losses(model, state, TOKENS)
+    np.testing.assert_allclose(losses, [expected[:, n * length : (n + 1) * length].mean() for n in range(3)], atol=1e-4)
+
+
+@pytest.mark.setting("varlen")
+def test_varlen_segments_continue_each_other():
+    model = {**MODEL, "tgt_len": 8, "mem_len": 60}  # nothing is forgotten, so the borders cannot matter
+    state, tokens = random_state(model), np.random.default_rng(0).integers(20, size=(2, 50))
+    trainer = make_trainer(model, state, tokens, lr=1e-30, varlen=True)
+    expected, places = reference_losses(model, state, tokens), [trainer.feed.timetable.place(n) for n in range(3)]
+
+    assert {place.length for place in places} != {8}
+    for _, position, length in places:
+        assert take_step(trainer)[0] == pytest.approx(expected[:, position : position + length].mean(), abs=1e-4)
+
+
+@pytest.mark.setting("sample_softmax")
+def test_the_sampled_loss_ranks_each_target_against_corrected_negatives():
+    trainer = trainer_for(sample_softmax=7)
+    negatives, targets = trainer.feed.chunks(0)[0].negatives_S, TOKENS[:, 1:7, None]
+    chances = np.log1p(1 / np.arange(1, 21)) / np.log(21)
+    odds = np.exp(reference_log_probs(MODEL, random_state(MODEL), TOKENS[:, :6])) / chances
+    true = np.take_along_axis(odds, targets, 2)[..., 0]
+    false = (odds[..., negatives] * (negatives != targets)).sum(2)
+
+    assert (negatives == targets).any(), "the case must include an accidental hit"
+    assert take_step(trainer)[0] == pytest.approx(-np.log(true / (true + false)).mean(), abs=1e-4)
+
+
+@pytest.mark.setting("fp16")
+@pytest.mark.parametrize("mode", ["pynative", pytest.param("graph", marks=pytest.mark.slow)])
+def test_fp16_tracks_float32_with_float32_weights(mode):
+    trainer = trainer_for(fp16=True, static_loss_scale=256, mode=mode, **DROPOUT)
+    halved = np.array([take_step(trainer)[0] for _ in range(6)])
+
+    assert 0 < abs(halved - losses_of(6, **DROPOUT)).max() < 0.01
+    assert {str(weight.dtype) for weight in trainer.model.trainable_params()} == {"Float32"}
+
+
+@pytest.mark.setting("bf16")
+def test_bf16_reaches_every_product():
+    from txl.config import load_config
+    from txl.inference.build import build_model
+    from txl.model.basics import Product
+
+    config = load_config({**TINY, "eval_tgt_len": 6, "bf16": True})
+    model = build_model(config, 20, Runtime(device="Ascend", chip="ascend910b"))
+    assert {str(cell.precision) for _, cell in model.cells_and_names() if isinstance(cell, Product)} == {"BFloat16"}
+
+
+@pytest.mark.setting("dynamic_loss_scale", "static_loss_scale")
+@pytest.mark.parametrize(
+    ("settings", "next_scale"),
+    [({}, 2.0**23), ({"mode": "graph"}, 2.0**23), ({"static_loss_scale": 2.0**24}, 2.0**24)],
+    ids=str,
+)
+def test_an_overflow_is_counted_and_changes_no_weight(settings, next_scale):
+    trainer = trainer_for(fp16=True, **settings)
+    trainer.step_cell.loss_scale.factor.set_data(Tensor(np.float32(2.0**24)))
+    optimizer = {name: value.copy() for name, value in trainer.state().items() if name.startswith("optimizer")}
+
+    loss, _, applied, scale = take_step(trainer)
+    trainer.settle()
+
+    assert np.isfinite(loss) and (applied, scale) == (0, next_scale)
+    assert (trainer.progress.step, trainer.progress.skipped) == (1, 1)
+    assert_same_state(trainer.model.weights.state(), random_state(MODEL))
+    assert_same_state(trainer.state(), optimizer)
+
+
+@pytest.mark.setting("dynamic_loss_scale")
+def test_a_dynamic_scale_doubles_after_a_calm_stretch():
+    trainer = trainer_for(dynamic_loss_scale=True)
+    trainer.step_cell.loss_scale.calm_steps.set_data(Tensor(np.int32(998)))
+    assert [take_step(trainer)[3] for _ in range(3)] == [2.0**16, 2.0**17, 2.0**17]
+
+
+def test_a_run_that_overflows_for_good_stops(monkeypatch):
+    monkeypatch.setattr("txl.training.trainer.MOST_SKIPS_IN_A_ROW", 3)
+    trainer = trainer_for(fp16=True, static_loss_scale=2.0**30)
+    for _ in range(3):
+        trainer.settle()
+        take_step(trainer)
+    with pytest.raises(txl.TxlError, match="Step 3 .* in a row"):
+        trainer.settle()
+
+
+@pytest.mark.parametrize("kernels", ["auto", "graph"])
+def test_a_nan_reaches_neither_weights_nor_memory_and_names_its_step(kernels):
+    trainer = trainer_for(model={**MODEL, "n_layer": 2}, kernels=kernels)
+    take_step(trainer)
+    weights = trainer.model.weights.state()
+    weights["layers.0.pos_ff.CoreNet.3.bias"][0] = np.nan
+    txl.load_state(trainer.model, weights)
+    state = {name: value.copy() for name, value in trainer.state().items()}
+
+    take_step(trainer)
+
+    assert_same_state(trainer.state(), state)
+    assert_same_state(trainer.model.weights.state(), weights)
+    with pytest.raises(txl.TxlError, match="loss of step 2 is not finite") as caught:
+        trainer.settle()
+    assert caught.value.status == 1
