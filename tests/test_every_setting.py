@@ -10,7 +10,8 @@ import pytest
 
 class Marks:
     def pytest_collection_finish(self, session):
-        print("settings:", *{name for item in session.items for mark in item.iter_markers("setting") for name in mark.args})
+        marks = [mark for item in session.items for mark in item.iter_markers("setting")]
+        print("settings:", *{name for mark in marks for name in mark.args})
 
 raise SystemExit(pytest.main(["--collect-only", "-qq", "-m", "setting", "-p", "no:cacheprovider"], plugins=[Marks()]))
 """

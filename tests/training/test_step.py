@@ -179,7 +179,7 @@ def test_a_run_that_overflows_for_good_stops(monkeypatch):
     for _ in range(3):
         trainer.settle()
         take_step(trainer)
-    with pytest.raises(txl.TxlError, match="Step 3 .* in a row"):
+    with pytest.raises(txl.TxlError, match=r"Step 3 .* in a row"):
         trainer.settle()
 
 
