@@ -89,13 +89,15 @@ def check_attention(run, rng):
     P, reach, rate = pick(rng, (M + Q + 1, M + Q + 1, 1, 9), (2**30, 2**30, 1, 20, max(M, 1)), (0, 0.3))
     F, history, keys = H * E, rng.integers(-3, M + 1, B, dtype=np.int32), stream_keys(rng, B)
     history[0] = M
-    *inputs, d_out = floats(rng, (B, Q, F), (B, max(M, 1), 2 * F), (B, Q, 2 * F), (P, F), (H, E), (H, E), (B, Q, F))
+    *inputs, d_out = floats(
+        rng, (B, Q, F), (B, M, 2 * F) if M else (1,), (B, Q, 2 * F), (P, F), (H, E), (H, E), (B, Q, F)
+    )
     factors = mask(keys, (B, H, Q, M + Q), rate)
 
     def definition(q, memory, segment, r, u, v):
-        return attend(q, np.concatenate((memory[:, :M], segment), 1), r, u, v, history, reach, factors)
+        return attend(q, np.concatenate((memory, segment), 1) if M else segment, r, u, v, history, reach, factors)
 
-    arguments = [*inputs, history, keys, np.array([SITE, rate, reach, M > 0], np.float64)]
+    arguments = [*inputs, history, np.array([reach], np.int32), keys, np.array([SITE, rate], np.float64)]
     close(run("RelativeAttention", arguments, (B, Q, F)), definition(*[x.astype(np.float64) for x in inputs]))
     gradients = run("RelativeAttentionGrad", [*arguments, d_out], *[x.shape for x in inputs])
     check_gradients(rng, definition, inputs, d_out, gradients)
@@ -114,7 +116,7 @@ def check_cached_attention(run, rng):
         history = np.minimum(text.shape[1] - 5 * np.arange(B), M).astype(np.int32)
         cursor = np.array([(first_slot + text.shape[1]) % C], np.int32)
         out = run(
-            "CachedAttention", [q, kv, *rings, positions, u, v, cursor, history, np.array([float(reach)])], q.shape
+            "CachedAttention", [q, kv, *rings, positions, u, v, cursor, history, np.array([reach], np.int32)], q.shape
         )
         text = np.concatenate((text, kv), 1)
         close(out, attend(q.astype(np.float64), text, r, u, v, history, reach))
@@ -164,6 +166,23 @@ def check_cross_entropy(run, rng):
     close(losses, definition(logits.astype(np.float64), bias))
     gradients = run("CrossEntropyGrad", [logits, bias, targets, losses, d_out], (N, V), (V,))
     check_gradients(rng, definition, [logits, bias], d_out, gradients)
+
+
+def check_update(run, rng):
+    size, updates, l2, decay = pick(rng, (1, 41, 70001), (1, 50), (0, 0.1), (0, 0.1))
+    weight, mean, square, gradient = floats(rng, *[(size,)] * 4)
+    state, fixed = [weight, mean, square**2], np.array([0.9, 0.999, 1e-2, l2, decay])
+    close(run("SumOfSquares", [gradient], (1,)), (gradient.astype(np.float64) ** 2).sum())
+
+    scaled = 0.5 * gradient + l2 * weight
+    mean, square = 0.9 * mean + 0.1 * scaled, 0.999 * state[2] + 0.001 * scaled**2
+    weight = weight * (1 - 0.1 * decay) - 0.1 * mean / (1 - 0.9**updates) / (
+        np.sqrt(square / (1 - 0.999**updates)) + 1e-2
+    )
+    run("Adam", [*state, gradient * np.nan, np.array([0.5, 0.1, updates, 0], np.float32), fixed], (1,))  # skipped
+    run("Adam", [*state, gradient, np.array([0.5, 0.1, updates, 1], np.float32), fixed], (1,))
+    for actual, expected in zip(state, (weight, mean, square), strict=True):
+        close(actual, expected)
 
 
 CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_") and name != "check_gradients"]

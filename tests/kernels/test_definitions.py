@@ -54,7 +54,7 @@ def test_nan_is_never_hidden(library):
     assert np.isnan(run("Activate", [x, bias, zero, np.zeros(2)], x.shape)[0, 0, 2])
     assert np.isnan(run("CrossEntropy", [x[0], bias, zero], (1,))).all()
     assert np.isnan(
-        run("RelativeAttention", [x, kv, kv, r, u, u, zero + 1, zero, np.array([0, 0, 9.0, 1])], x.shape)
+        run("RelativeAttention", [x, kv, kv, r, u, u, zero + 1, zero + 9, zero, np.zeros(2)], x.shape)
     ).all()
 
 

@@ -1,15 +1,15 @@
 """Relative multi-head attention over memory and segment (Dai et al. 2019, sections 3.2 and 3.3)."""
 
+import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from txl.model.backend import Backend
-from txl.model.basics import LayerNorm, Linear, Product
-from txl.model.dropout import Dropout
+from txl.model.basics import LayerNorm, Linear, Product, Residual
+from txl.model.dropout import Dropout, WithDropout
+from txl.model.kernels import operators
 from txl.model.positions import RELATIVE
 from txl.model.view import View
 from txl.model.weights import Weights
-
-HIDDEN_SCORE = -30000.0  # within float16's range, for chips that compute in it
 
 
 class Attention(nn.Cell):
@@ -30,8 +30,14 @@ class Attention(nn.Cell):
         self.positions = relative(weights, layer, backend) if relative else None
         self.attend = Attend(weights, name, self.positions, backend)
         self.output = Linear(backend, weights.take(f"{name}.o_net.weight"))
-        self.dropout = Dropout(architecture.dropout, f"{name}.o_net", backend)
         self.norm = LayerNorm(weights, f"{name}.layer_norm")
+        self.residual = Residual(weights, f"{name}.o_net", self.norm, backend)
+        self.fused = None  # a C++ kernel in place of `attend`, for the paper's positions
+        if backend.kernels and architecture.attn_type == 0:
+            self.fused = WithDropout(
+                operators.attention(backend.kernels), architecture.dropatt, f"{name}.probabilities"
+            )
+            self.no_memory = Tensor([0.0], ms.float32)
 
     def construct(self, x_BQD: Tensor, memory: Tensor | nn.Cell | None, view: View) -> Tensor:
         """`memory` is this layer's earlier inputs, [B, M, D], or with frozen weights its `LayerCache`."""
@@ -41,20 +47,28 @@ class Attention(nn.Cell):
             attended_BQF = self.attend_with_memory(q_BQF, kv_BQ2F, memory, view)
         else:
             attended_BQF = memory(q_BQF, kv_BQ2F, view)  # type: ignore[misc]
-        x_BQD = x_BQD + self.dropout(self.output(attended_BQF), view["dropout_keys_B"])
-        return x_BQD if self.pre_lnorm else self.norm(x_BQD)
+        return self.residual(x_BQD, self.output(attended_BQF), view["dropout_keys_B"])
 
     def remembered(self, memory_BMD: Tensor) -> Tensor:
         """Keys and values of memory. Projecting it apart from the segment spares the gradient with respect to it."""
         return self.key_value(self.norm(memory_BMD) if self.pre_lnorm else memory_BMD)
 
     def attend_with_memory(self, q_BQF: Tensor, kv_BQ2F: Tensor, memory_BMD: Tensor | None, view: View) -> Tensor:
-        kv_BK2F = kv_BQ2F if memory_BMD is None else ops.cat((self.remembered(memory_BMD), kv_BQ2F), 1)
+        kv_BM2F = None if memory_BMD is None else self.remembered(memory_BMD)
+        if self.fused is not None:
+            return self.attend_fused(q_BQF, kv_BM2F, kv_BQ2F, view)
+        kv_BK2F = kv_BQ2F if kv_BM2F is None else ops.cat((kv_BM2F, kv_BQ2F), 1)
         k_HBKE, v_HBKE = split_keys_and_values(kv_BK2F, self.n_head)
         r_HPE, r_score_H1P = None, None
         if self.positions is not None:
             r_HPE, r_score_H1P = self.position_heads(view["positions_P"])
         return self.attend(q_BQF, k_HBKE, v_HBKE, r_HPE, r_score_H1P, view)
+
+    def attend_fused(self, q_BQF: Tensor, kv_BM2F: Tensor | None, kv_BQ2F: Tensor, view: View) -> Tensor:
+        r_PF, _ = self.positions(view["positions_P"])  # type: ignore[misc]
+        biases = (self.attend.content_bias, self.attend.position_bias)
+        sight = (view["history_B"], view["reach_1"], view["dropout_keys_B"])
+        return self.fused(q_BQF, self.no_memory if kv_BM2F is None else kv_BM2F, kv_BQ2F, r_PF, *biases, *sight)  # type: ignore[misc]
 
     def position_heads(self, positions_P: Tensor) -> tuple[Tensor, Tensor | None]:
         r_PF, r_score_PH = self.positions(positions_P)  # type: ignore[misc]
@@ -93,8 +107,7 @@ class Attend(nn.Cell):
             if r_score_H1P is not None:
                 by_distance_HNP = by_distance_HNP + r_score_H1P * self.scale
             scores_HBQK = scores_HBQK + by_key(by_distance_HNP.reshape(self.n_head, streams, -1), queries, view)
-        scores_HBQK = ops.masked_fill(scores_HBQK, view["blocked_1BQK"], HIDDEN_SCORE)
-        probabilities_HBQK = self.dropout(ops.softmax(scores_HBQK, -1), view["dropout_keys_B"])
+        probabilities_HBQK = self.dropout(ops.softmax(scores_HBQK + view["blocked_1BQK"], -1), view["dropout_keys_B"])
         return self.weigh(probabilities_HBQK, v_HBKE).transpose(1, 2, 0, 3).reshape(streams, queries, -1)
 
     def biased(self, q_HBQE: Tensor, bias_HE: Tensor | None) -> Tensor:

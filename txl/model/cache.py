@@ -1,11 +1,16 @@
 """Memory for frozen weights: keys, values and projected positions are computed once, and kept in place."""
 
+from functools import partial
+from pathlib import Path
+
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from txl.config import Span
 from txl.model.attention import Attention, split_keys_and_values
+from txl.model.kernels import operators
+from txl.model.kernels.operators import LINE, PANEL
 from txl.model.transformer import MemTransformerLM
 from txl.model.view import View, blocked, check_span, encode_distances, farthest_distance, from_end, reach_of
 
@@ -13,7 +18,7 @@ from txl.model.view import View, blocked, check_span, encode_distances, farthest
 class Cache(nn.Cell):
     """Reads segments as `Recurrence` does, and gives the same hidden states, with far less work.
 
-    Each layer's keys and values lie in a ring of K slots. A window is written at the cursor, over the oldest rows,
+    Each layer's keys and values lie in a ring of at least K slots. A window is written at the cursor, over the oldest rows,
     and the caller then moves the cursor on by the segment's length. A window may be shorter than the span's.
     """
 
@@ -24,16 +29,18 @@ class Cache(nn.Cell):
         self.model = model
         self.mem_len, self.ext_len, self.reach = span.mem_len, span.ext_len, reach_of(architecture, span)
         self.zero_memory = architecture.zero_memory and span.mem_len > 0
-        self.slots = span.mem_len + span.window
+        self.reach_1 = Tensor([self.reach], ms.int32)
+        kernels = model.backend.kernels if architecture.attn_type == 0 else None
+        unit = PANEL if kernels else 1
+        self.slots = _round_up(span.mem_len + span.window, unit)
         self.slot_K = Tensor(np.arange(self.slots, dtype=np.int32))
-        self.distances = min(self.slots, farthest_distance(architecture, span) + 1)
+        self.distances = _round_up(min(self.slots, farthest_distance(architecture, span) + 1), unit)
         self.positions_P = encode_distances(
             architecture, span, self.slots if architecture.attn_type >= 2 else self.distances
         )
         shape = (architecture.n_head, streams, self.slots, architecture.d_head)
-        rings = [
-            LayerCache(layer.attention, shape, self.distances, f"cache.{n}") for n, layer in enumerate(model.layers)
-        ]
+        ring = partial(FusedLayerCache, kernels) if kernels else LayerCache
+        rings = [ring(layer.attention, shape, self.distances, f"cache.{n}") for n, layer in enumerate(model.layers)]
         self.rings = nn.CellList(rings, auto_prefix=False)
 
     def construct(self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, cursor: Tensor) -> Tensor:
@@ -46,7 +53,7 @@ class Cache(nn.Cell):
         distance_QK = ((query_Q + cursor + self.slots).reshape(-1, 1) - self.slot_K) % self.slots
         view: View = {
             "history_B": history_B,
-            "reach": self.reach,
+            "reach_1": self.reach_1,
             "blocked_1BQK": blocked(distance_QK, query_Q, history_B, self.reach),
             "from_end_BQ": from_end(query_Q, length_B, self.ext_len),
             "positions_P": self.positions_P,
@@ -106,6 +113,41 @@ class LayerCache(nn.Cell):
             if r_score_H1P is not None:
                 ops.assign(self.r_score_H1P, r_score_H1P)
         return True
+
+
+class FusedLayerCache(nn.Cell):
+    """`LayerCache` as one C++ kernel, which reads keys and positions in panels of columns, and values in whole lines."""
+
+    def __init__(
+        self, kernels: Path, attention: Attention, shape: tuple[int, int, int, int], distances: int, name: str
+    ) -> None:
+        super().__init__(auto_prefix=False)
+        heads, streams, slots, width = shape
+        self.attention, self.fused = attention, operators.cached_attention(kernels)
+        self.keys = _buffer(f"{name}.keys", (heads, streams, slots // PANEL, width, PANEL))
+        self.values = _buffer(f"{name}.values", (heads, streams, slots, _round_up(width, LINE)))
+        self.positions = _buffer(f"{name}.positions", (heads, distances // PANEL, width, PANEL))
+        self.padded_columns = Tensor(
+            np.arange(self.values.shape[3], dtype=np.int32) % width
+        )  # the padding is never used
+
+    def construct(self, q_BQF: Tensor, kv_BQ2F: Tensor, view: View) -> Tensor:
+        biases = (self.attention.attend.content_bias, self.attention.attend.position_bias)
+        sight = (view["cursor"], view["history_B"], view["reach_1"])
+        return self.fused(q_BQF, kv_BQ2F, self.keys, self.values, self.positions, *biases, *sight)
+
+    def prime(self, positions_P: Tensor, zeros_11D: Tensor) -> bool:
+        heads, panels, width, _ = self.positions.shape
+        k_H11E, v_H11E = split_keys_and_values(self.attention.remembered(zeros_11D), heads)
+        r_HPE, _ = self.attention.position_heads(positions_P)
+        ops.assign(self.keys, ops.broadcast_to(ops.expand_dims(k_H11E, 4), self.keys.shape))
+        ops.assign(self.values, ops.broadcast_to(ops.gather(v_H11E, self.padded_columns, 3), self.values.shape))
+        ops.assign(self.positions, r_HPE.reshape(heads, panels, -1, width).transpose(0, 1, 3, 2))
+        return True
+
+
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 def _buffer(name: str, shape: tuple[int, ...]) -> Parameter:

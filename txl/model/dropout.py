@@ -10,6 +10,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from txl.model.backend import Backend
+from txl.model.kernels import operators
 
 _BLOCK = 1 << 15  # elements hashed at a time, to stay in the CPU's cache
 
@@ -25,6 +26,8 @@ class Dropout(nn.Cell):
         if backend.dropout_seed is not None:
             # A seed of 0 would mean "seed from the clock".
             self.drop = ops.Dropout(1.0 - rate, max(1, backend.dropout_seed), max(1, number))
+        elif self.active and backend.kernels and stream_axis == 0:
+            self.drop = WithDropout(operators.dropout(backend.kernels), rate, site)
         elif self.active:
             self.drop = _keyed_dropout(rate, number, stream_axis)
 
@@ -34,6 +37,22 @@ class Dropout(nn.Cell):
         if self.stateful:
             return self.drop(x)[0]
         return self.drop(x, keys_B)
+
+
+class WithDropout(nn.Cell):
+    """Calls a C++ kernel that includes a dropout. The last argument is the keys, or None to drop nothing."""
+
+    def __init__(self, kernel: ops.Custom, rate: float, site: str, *constants: float) -> None:
+        super().__init__(auto_prefix=False)
+        self.kernel = kernel
+        self.dropping = operators.constants(site_number(site), rate, *constants)
+        self.keeping = operators.constants(0, 0, *constants)
+        self.no_keys = Tensor(np.zeros(1, np.int32))
+
+    def construct(self, *inputs: Tensor | None) -> Tensor:
+        if inputs[-1] is None:
+            return self.kernel(*inputs[:-1], self.no_keys, self.keeping)
+        return self.kernel(*inputs, self.dropping)
 
 
 def site_number(site: str) -> int:

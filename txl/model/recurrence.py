@@ -26,6 +26,7 @@ class Recurrence(nn.Cell):
         self.model = model
         self.mem_len, self.ext_len, self.reach = span.mem_len, span.ext_len, reach_of(architecture, span)
         self.zero_memory = architecture.zero_memory and span.mem_len > 0
+        self.reach_1 = Tensor([self.reach], ms.int32)
         self.query_Q = Tensor(np.arange(span.window, dtype=np.int32))
         self.key_K = Tensor(np.arange(span.mem_len + span.window, dtype=np.int32))
         self.row_M = Tensor(np.arange(span.mem_len, dtype=np.int32)) if span.mem_len else None
@@ -59,7 +60,7 @@ class Recurrence(nn.Cell):
         distance_QK = self.query_Q.reshape(-1, 1) + self.mem_len - self.key_K
         view: View = {
             "history_B": history_B,
-            "reach": self.reach,
+            "reach_1": self.reach_1,
             "blocked_1BQK": blocked(distance_QK, self.query_Q, history_B, self.reach),
             "from_end_BQ": from_end(self.query_Q, length_B, self.ext_len),
             "positions_P": ops.squeeze(self.position_dropout(ops.expand_dims(self.positions_P, 0), shared_key_1), 0),

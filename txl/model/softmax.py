@@ -6,9 +6,10 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from txl.model.attention import HIDDEN_SCORE
 from txl.model.backend import Backend
 from txl.model.basics import Linear, Product
+from txl.model.kernels import operators
+from txl.model.view import HIDDEN_SCORE
 from txl.model.weights import Weights
 
 
@@ -25,12 +26,12 @@ class AdaptiveSoftmax(nn.Cell):
         """Each target's loss. `tail_rows` lists, for each tail, the rows whose target is in it, padded with N."""
         hidden_ND, targets_N = hidden_BTD.reshape(-1, hidden_BTD.shape[-1]), targets_BT.reshape(-1)
         count = targets_N.shape[0]
-        losses_N = cross_entropy(self.clusters[0](hidden_ND), self.head_columns(targets_N))
+        losses_N = self.clusters[0].losses(hidden_ND, self.head_columns(targets_N))
         for tail in range(len(self.cutoffs)):
             cluster, rows = self.clusters[tail + 1], ops.minimum(tail_rows[tail], count - 1)
-            logits = cluster(ops.gather(hidden_ND, rows, 0))
             columns = ops.gather(targets_N, rows, 0) - self.cutoffs[tail]
-            losses = cross_entropy(logits, ops.minimum(ops.maximum(columns, 0), logits.shape[1] - 1))
+            columns = ops.minimum(ops.maximum(columns, 0), cluster.bias.shape[0] - 1)
+            losses = cluster.losses(ops.gather(hidden_ND, rows, 0), columns)
             losses_N = losses_N + ops.unsorted_segment_sum(losses, tail_rows[tail], count + 1)[:count]
         return losses_N.reshape(targets_BT.shape)
 
@@ -54,7 +55,7 @@ class AdaptiveSoftmax(nn.Cell):
                 column = result.shape[1] - tail
                 parts.append(result[:, column : column + 1] + ops.log_softmax(self.clusters[tail](hidden_ND), -1))
             result = ops.cat(parts, 1)
-        return result.reshape(hidden_BTD.shape[:-1] + (-1,))
+        return result.reshape(*hidden_BTD.shape[:-1], -1)
 
 
 class ClusterLogits(nn.Cell):
@@ -74,12 +75,25 @@ class ClusterLogits(nn.Cell):
             Linear(backend, weights.take(f"crit.out_projs.{cluster}"), transpose=False) if projected else None
         )
         self.product = Product(backend, transpose=True)
+        self.fused = operators.cross_entropy(backend.kernels) if backend.kernels else None
 
     def construct(self, hidden_ND: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if self.leads_tails:
-            weight, bias = ops.cat((weight, self.tail_weight), 0), ops.cat((bias, self.tail_bias), 0)
-        return ops.bias_add(self.product(self.narrow(hidden_ND), weight), bias)
+        return ops.bias_add(*self.products_and_bias(hidden_ND))
+
+    def losses(self, hidden_ND: Tensor, columns_N: Tensor) -> Tensor:
+        products, bias = self.products_and_bias(hidden_ND)
+        if self.fused is not None:
+            return self.fused(products, bias, columns_N)
+        return cross_entropy(ops.bias_add(products, bias), columns_N)
+
+    def products_and_bias(self, hidden_ND: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = self.narrow(hidden_ND)
+        if not self.leads_tails:
+            return self.product(hidden, self.weight), self.bias
+        bias = ops.cat((self.bias, self.tail_bias), 0)
+        if hidden.shape[0] < hidden.shape[1]:  # join whichever is smaller, the products or the weights
+            return ops.cat((self.product(hidden, self.weight), self.product(hidden, self.tail_weight)), 1), bias
+        return self.product(hidden, ops.cat((self.weight, self.tail_weight), 0)), bias
 
     def narrow(self, hidden_ND: Tensor) -> Tensor:
         return hidden_ND if self.project is None else self.project(hidden_ND)

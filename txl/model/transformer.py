@@ -8,7 +8,7 @@ from mindspore import Tensor, nn, ops
 from txl.config import Span
 from txl.model.attention import Attention
 from txl.model.backend import Backend
-from txl.model.basics import LayerNorm, Linear
+from txl.model.basics import Activate, LayerNorm, Linear, Residual
 from txl.model.dropout import Dropout
 from txl.model.embedding import AdaptiveEmbedding
 from txl.model.positions import LearnedAbsolute
@@ -80,17 +80,15 @@ class FeedForward(nn.Cell):
 
     def __init__(self, weights: Weights, name: str, backend: Backend) -> None:
         super().__init__(auto_prefix=False)
-        self.pre_lnorm, rate = weights.architecture.pre_lnorm, weights.architecture.dropout
-        self.widen = Linear(backend, weights.take(f"{name}.CoreNet.0.weight"), weights.take(f"{name}.CoreNet.0.bias"))
-        self.inner_dropout = Dropout(rate, f"{name}.CoreNet.0", backend)
-        self.narrow = Linear(backend, weights.take(f"{name}.CoreNet.3.weight"), weights.take(f"{name}.CoreNet.3.bias"))
-        self.outer_dropout = Dropout(rate, f"{name}.CoreNet.3", backend)
-        self.norm = LayerNorm(weights, f"{name}.layer_norm")
+        self.pre_lnorm, self.norm = weights.architecture.pre_lnorm, LayerNorm(weights, f"{name}.layer_norm")
+        self.widen = Linear(backend, weights.take(f"{name}.CoreNet.0.weight"))
+        self.activate = Activate(weights, f"{name}.CoreNet.0", backend)
+        self.narrow = Linear(backend, weights.take(f"{name}.CoreNet.3.weight"))
+        self.residual = Residual(weights, f"{name}.CoreNet.3", self.norm, backend)
 
     def construct(self, x_BQD: Tensor, dropout_keys_B: Tensor | None) -> Tensor:
-        inner = ops.relu(self.widen(self.norm(x_BQD) if self.pre_lnorm else x_BQD))
-        x_BQD = x_BQD + self.outer_dropout(self.narrow(self.inner_dropout(inner, dropout_keys_B)), dropout_keys_B)
-        return x_BQD if self.pre_lnorm else self.norm(x_BQD)
+        inner = self.activate(self.widen(self.norm(x_BQD) if self.pre_lnorm else x_BQD), dropout_keys_B)
+        return self.residual(x_BQD, self.narrow(inner), dropout_keys_B)
 
 
 def load_state(model: MemTransformerLM, arrays: State) -> None:

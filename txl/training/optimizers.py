@@ -1,20 +1,24 @@
-"""The update rules, with PyTorch's constants: MindSpore's own optimizers place epsilon and start their sums otherwise."""
+"""The update rules, with PyTorch's constants: MindSpore's optimizers place epsilon and start their sums otherwise."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import mindspore as ms
 import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from txl.config import Config
+from txl.model.kernels import operators
 from txl.model.weights import Piece
 
 Gradients = tuple[Tensor, ...]
-BETA1, BETA2 = 0.9, 0.999
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
 
 class Optimizer(nn.Cell):
     """Updates `weights`: one Parameter for each of the model's pieces, whole or this rank's shard of it."""
+
+    skips_by_itself = False  # otherwise it must be called only for a step that applies
 
     def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter]) -> None:
         super().__init__(auto_prefix=False)
@@ -31,11 +35,16 @@ class Optimizer(nn.Cell):
         )
         return self.slots[name]
 
-    def construct(self, gradients: Gradients, rate: Tensor) -> Tensor:
-        updates = self.updates + 1
-        ops.assign(self.updates, updates)
-        self.apply_all(gradients, rate, ops.cast(updates, ms.float32))
+    def construct(self, gradients: Gradients, factor: Tensor, rate: Tensor, applies: Tensor) -> Tensor:
+        """One update from `factor` times the gradients."""
+        updates = self.count(applies)
+        self.apply_all(tuple([gradient * factor for gradient in gradients]), rate, updates)
         return updates
+
+    def count(self, applies: Tensor) -> Tensor:
+        updates = self.updates + ops.cast(applies, ms.int32)
+        ops.assign(self.updates, updates)
+        return ops.cast(updates, ms.float32)
 
     def apply_all(self, gradients: Gradients, rate: Tensor, updates: Tensor) -> bool:
         raise NotImplementedError
@@ -47,6 +56,8 @@ class Optimizer(nn.Cell):
 class Adam(Optimizer):
     """Adam, and AdamW, whose decay bypasses the moments (Loshchilov and Hutter, 2019)."""
 
+    skips_by_itself = True  # a branch in the graph would make the host wait for the card in every step
+
     def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter]) -> None:
         super().__init__(config, pieces, weights)
         self.decoupled = config.optim == "adamw"
@@ -54,26 +65,38 @@ class Adam(Optimizer):
         self.beta1, self.beta2 = Tensor(BETA1, ms.float32), Tensor(BETA2, ms.float32)
         self.adam = ops.Adam()
 
-    def apply_all(self, gradients: Gradients, rate: Tensor, updates: Tensor) -> bool:
+    def construct(self, gradients: Gradients, factor: Tensor, rate: Tensor, applies: Tensor) -> Tensor:
+        updates, skips = ops.maximum(self.count(applies), 1.0), ops.logical_not(applies)
         power1, power2 = ops.pow(self.beta1, updates), ops.pow(self.beta2, updates)
-        epsilon = 1e-8 * ops.sqrt(1 - power2)  # the operator adds it before the bias correction
+        epsilon = EPSILON * ops.sqrt(1 - power2)  # the operator adds it before the bias correction
+        # With betas of 1, a rate of 0 and a finite gradient, the operator changes nothing.
+        skipped = ops.cast(skips, ms.float32)
+        beta1, beta2, rate = ops.maximum(self.beta1, skipped), ops.maximum(self.beta2, skipped), rate * (1 - skipped)
         for n in range(len(gradients)):
-            gradient = gradients[n] if self.decoupled else self.with_l2(n, gradients[n])
-            if self.decoupled and self.decays[n]:
-                ops.assign(self.weights[n], self.weights[n] * (1 - rate * self.decays[n]))
-            self.adam(
-                self.weights[n],
-                self.mean[n],
-                self.square[n],
-                power1,
-                power2,
-                rate,
-                self.beta1,
-                self.beta2,
-                epsilon,
-                gradient,
-            )
-        return True
+            weight, gradient = self.weights[n], ops.masked_fill(gradients[n] * factor, skips, 0.0)
+            if not self.decoupled:
+                gradient = self.with_l2(n, gradient)
+            elif self.decays[n]:
+                ops.assign(weight, weight * (1 - rate * self.decays[n]))
+            self.adam(weight, self.mean[n], self.square[n], power1, power2, rate, beta1, beta2, epsilon, gradient)
+        return updates
+
+
+class FusedAdam(Adam):
+    """`Adam` as a C++ kernel, which also scales the gradient and skips a bad step, in one pass over each weight."""
+
+    def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter], kernels: Path) -> None:
+        super().__init__(config, pieces, weights)
+        self.fused = operators.adam(kernels)
+        decays = [(0, decay) if self.decoupled else (decay, 0) for decay in self.decays]
+        self.constants = tuple(operators.constants(BETA1, BETA2, EPSILON, *pair) for pair in decays)
+
+    def construct(self, gradients: Gradients, factor: Tensor, rate: Tensor, applies: Tensor) -> Tensor:
+        updates = self.count(applies)
+        step = ops.stack((factor, rate, updates, ops.cast(applies, ms.float32)))
+        for n in range(len(gradients)):
+            self.fused(self.weights[n], self.mean[n], self.square[n], gradients[n], step, self.constants[n])
+        return updates
 
 
 class Lamb(Optimizer):
@@ -140,4 +163,8 @@ class Adagrad(Optimizer):
         return True
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"adam": Adam, "adamw": Adam, "lamb": Lamb, "sgd": Sgd, "adagrad": Adagrad}
+def build_optimizer(
+    config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter], kernels: Path | None
+) -> Optimizer:
+    rule = {"adam": Adam, "adamw": Adam, "lamb": Lamb, "sgd": Sgd, "adagrad": Adagrad}[config.optim]
+    return FusedAdam(config, pieces, weights, kernels) if kernels and rule is Adam else rule(config, pieces, weights)

@@ -4,11 +4,12 @@ import mindspore as ms
 from mindspore import ParameterTuple, Tensor, nn, ops
 
 from txl.config import Config, training_span
+from txl.model.kernels import operators
 from txl.model.recurrence import Memory, Recurrence
 from txl.model.softmax import SampledSoftmax
 from txl.model.transformer import MemTransformerLM
 from txl.runtime import Runtime
-from txl.training.optimizers import OPTIMIZERS, Gradients
+from txl.training.optimizers import Gradients, build_optimizer
 from txl.training.parallel import Shards, SumOverRanks
 from txl.training.precision import LossScale, OverflowFlag
 
@@ -59,13 +60,13 @@ class Backward(nn.Cell):
 
     def construct(self, memory: Memory, *chunk: Tensor) -> tuple[Gradients, Memory]:
         if self.overflow_flag is not None:
-            chunk = (self.overflow_flag.clear_before(chunk[0]),) + chunk[1:]
+            chunk = (self.overflow_flag.clear_before(chunk[0]), *chunk[1:])
         gradients, (loss, next_memory) = self.differentiate(memory, chunk)
         overflows = ops.zeros_like(loss) if self.overflow_flag is None else self.overflow_flag(gradients)
         # Every row feeds the loss, padding too, so a finite loss vouches for the new memory.
         sound = ops.isfinite(loss)
         memory = tuple([ops.select(sound, next_memory[n], memory[n]) for n in range(len(memory))])
-        return (loss, overflows) + gradients, memory
+        return (loss, overflows, *gradients), memory
 
 
 class Accumulate(nn.Cell):
@@ -84,9 +85,11 @@ class Update(nn.Cell):
         weights = [piece.parameter for piece in pieces]
         self.sum_over_ranks = SumOverRanks() if ranks.size > 1 else None
         self.shards = Shards(weights, ranks) if config.shard_optimizer and ranks.size > 1 else None
-        self.optimizer = OPTIMIZERS[config.optim](
-            config, pieces, weights if self.shards is None else self.shards.shards
+        kernels = model.backend.kernels
+        self.optimizer = build_optimizer(
+            config, pieces, weights if self.shards is None else self.shards.shards, kernels
         )
+        self.sum_of_squares = operators.sum_of_squares(kernels) if kernels else SumOfSquares()
         self.loss_scale = loss_scale
         self.most_norm = config.clip if config.clip_by == "norm" else 0.0
         self.most_value = config.clip if config.clip_by == "value" else 0.0
@@ -96,19 +99,25 @@ class Update(nn.Cell):
             sums = self.sum_over_ranks(sums)  # so all ranks reach the same verdict below
         loss, overflows, gradients = sums[0], sums[1], sums[2:]
         unscale = 1 / self.loss_scale.factor
-        norm = ops.sqrt(ops.addn([ops.square(gradient).sum() for gradient in gradients])) * unscale
+        norm = ops.sqrt(ops.stack([self.sum_of_squares(gradient) for gradient in gradients]).sum()) * unscale
         finite = ops.logical_and(ops.isfinite(loss + norm), overflows < 0.5)
         if self.shards is not None:
             gradients = self.shards(gradients)
-        if finite:
-            self.optimizer(self.clipped(gradients, norm, unscale), rate)
+        gradients, factor = self.clipped(gradients, norm, unscale)
+        if self.optimizer.skips_by_itself or finite:
+            self.optimizer(gradients, factor, rate, finite)
         if self.shards is not None:
             self.shards.publish()
         return ops.stack((loss, norm, ops.cast(finite, ms.float32), self.loss_scale(finite)))
 
-    def clipped(self, gradients: Gradients, norm: Tensor, unscale: Tensor) -> Gradients:
-        factor = unscale * ops.minimum(self.most_norm / (norm + 1e-6), 1.0) if self.most_norm else unscale
-        scaled = [gradient * factor for gradient in gradients]
+    def clipped(self, gradients: Gradients, norm: Tensor, unscale: Tensor) -> tuple[Gradients, Tensor]:
+        """Gradients and a factor for them, which the optimizer may apply without a pass of its own."""
         if self.most_value:
-            scaled = [ops.minimum(ops.maximum(gradient, -self.most_value), self.most_value) for gradient in scaled]
-        return tuple(scaled)
+            most = self.most_value / unscale
+            return tuple([ops.minimum(ops.maximum(gradient, -most), most) for gradient in gradients]), unscale
+        return gradients, unscale * ops.minimum(self.most_norm / (norm + 1e-6), 1.0) if self.most_norm else unscale
+
+
+class SumOfSquares(nn.Cell):
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.square(x).sum()

@@ -20,21 +20,21 @@ struct KeysValues {
 // The inputs of both passes.
 struct Attention {
   Array<float> q, memory, segment, r, content_bias, position_bias;
-  Array<int32_t> history, dropout_keys;  // history: how many of the last rows of memory are real
-  Array<double> constants;  // dropout site, dropout rate, reach, and 0 if `memory` is only a stand-in
+  Array<int32_t> history, sight, dropout_keys;  // how many of the last rows of memory are real; the reach
+  Array<double> constants;  // dropout site and rate
 
   const Index B = q.shape[0], Q = q.shape[1], F = q.shape[2], E = content_bias.width(), H = F / E;
-  const Index M = constants[3] ? memory.shape[1] : 0, K = M + Q, P = r.rows();
-  const Index reach = std::min<Index>(constants[2], K), padded = round_up(E, LINE);
+  const Index M = memory.rank == 3 ? memory.shape[1] : 0, K = M + Q, P = r.rows();
+  const Index reach = std::min<Index>(sight[0], K), padded = round_up(E, LINE);
   const Index capacity = round_up(K, PANEL), distances = round_up(reach, PANEL);
   const KeysValues kv{memory, segment, M};
 
   explicit Attention(Call& call)
       : q(call.next()), memory(call.next()), segment(call.next()), r(call.next()), content_bias(call.next()),
-        position_bias(call.next()), history(call.next<int32_t>()), dropout_keys(call.next<int32_t>()),
-        constants(call.next<double>()) {}
+        position_bias(call.next()), history(call.next<int32_t>()), sight(call.next<int32_t>()),
+        dropout_keys(call.next<int32_t>()), constants(call.next<double>()) {}
 
-  Mask mask(Index b) const { return {dropout_keys[b], constants[0], constants[1]}; }
+  Mask mask(Index b) const { return {dropout_keys, b, constants[0], constants[1]}; }
   Rows of_head(float* x_BQF, Index b, Index h) const { return {x_BQF + b * Q * F + h * E, F}; }
 
   // The row of r for a column of Head::positions. Clamped distances get columns of their own here.

@@ -8,7 +8,7 @@ KERNEL(CachedAttention) {
   const auto positions = call.next();                    // [H, P / PANEL, E, PANEL]
   const auto content_bias = call.next(), position_bias = call.next();  // [H, E]
   const auto cursor = call.next<int32_t>(), history = call.next<int32_t>();
-  const Index reach = call.next<double>()[0];
+  const Index reach = call.next<int32_t>()[0];
   const auto out = call.next();
   const Index B = q.shape[0], Q = q.shape[1], F = q.shape[2], H = keys.shape[0], E = F / H;
   const Index C = values.shape[2], P = positions.shape[1] * PANEL;

@@ -4,3 +4,4 @@
 #include "matmul.cc"
 #include "rows.cc"
 #include "softmax.cc"
+#include "update.cc"

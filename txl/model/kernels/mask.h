@@ -10,12 +10,12 @@ inline Word mix(Word x) {
   return x ^ (x >> 16);
 }
 
-// One stream's mask at one site.
+// One stream's mask at one site. With a rate of 0 there need be no keys.
 class Mask {
  public:
-  Mask(int32_t key, double site, double rate)
+  Mask(const int32_t* keys, Index stream, double site, double rate)
       : threshold_(uint32_t(rate * 4294967296.0)), scale_(float(1 / (1 - rate))) {
-    const uint32_t seed = mix(uint32_t(key) + uint32_t(site) * 0x85EBCA6Bu);
+    const uint32_t seed = mix(uint32_t(drops() ? keys[stream] : 0) + uint32_t(site) * 0x85EBCA6Bu);
     for (uint32_t lane = 0; lane < LANES; lane++) seeds_[lane] = seed + lane * STEP;
   }
 

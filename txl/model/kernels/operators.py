@@ -5,11 +5,12 @@ Axes are named as in `txl.model`. A kernel's constants, such as a dropout rate, 
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
+
+PANEL, LINE = 64, 16  # as in the C++: columns that are stored together, and floats in a cache line
 
 Shape = list[int]
 Gradients = tuple[Tensor, ...]
@@ -70,9 +71,9 @@ def add_and_norm(library: Path) -> ops.Custom:
     """(x, bias, residual, gain, offset, keys_B, constants(site, rate, eps)) -> norm(residual + dropout(x + bias))"""
     backward = kernel(library, "AddAndNormGrad", lambda *inputs: inputs[:5], 5)
 
-    def bprop(x: Any, bias: Any, residual: Any, gain: Any, offset: Any, keys_B: Any, fixed: Any, _: Any, d: Any) -> Any:
-        gradients = backward(x, bias, residual, gain, offset, keys_B, fixed, d)
-        return gradients + (ops.zeros_like(keys_B), ops.zeros_like(fixed))  # noqa: RUF005
+    def bprop(x, bias, residual, gain, offset, keys_B, fixed, out, d_out):  # type: ignore[no-untyped-def]
+        gradients = backward(x, bias, residual, gain, offset, keys_B, fixed, d_out)
+        return *gradients, ops.zeros_like(keys_B), ops.zeros_like(fixed)
 
     return kernel(library, "AddAndNorm", _like_first, bprop=bprop)
 
@@ -89,26 +90,36 @@ def cross_entropy(library: Path) -> ops.Custom:
 
 
 def attention(library: Path) -> ops.Custom:
-    """(q_BQF, kv_BM2F, kv_BQ2F, r_PF, content_bias_HE, position_bias_HE, history_B, keys_B,
-    constants(site, rate, reach, has_memory)) -> attended_BQF
+    """(q_BQF, kv_BM2F, kv_BQ2F, r_PF, content_bias_HE, position_bias_HE, history_B, reach_1, keys_B,
+    constants(site, rate)) -> attended_BQF
 
-    Distance d uses r's row P - 1 - min(d, P - 1). Without memory, any tensor stands in for `kv_BM2F`.
+    Distance d uses r's row P - 1 - min(d, P - 1). Without memory, `kv_BM2F` is any vector.
     """
     backward = kernel(library, "RelativeAttentionGrad", lambda *inputs: inputs[:6], 6)
 
-    def bprop(
-        q: Any, memory: Any, kv: Any, r: Any, u: Any, v: Any, history: Any, keys: Any, fixed: Any, _: Any, d: Any
-    ) -> Any:
-        gradients = backward(q, memory, kv, r, u, v, history, keys, fixed, d)
-        return gradients + (ops.zeros_like(history), ops.zeros_like(keys), ops.zeros_like(fixed))  # noqa: RUF005
+    def bprop(q, memory, kv, r, u, v, history, reach, keys, fixed, out, d_out):  # type: ignore[no-untyped-def]
+        gradients = backward(q, memory, kv, r, u, v, history, reach, keys, fixed, d_out)
+        return *gradients, ops.zeros_like(history), ops.zeros_like(reach), ops.zeros_like(keys), ops.zeros_like(fixed)
 
     return kernel(library, "RelativeAttention", _like_first, bprop=bprop)
 
 
 def cached_attention(library: Path) -> ops.Custom:
     """(q_BQF, kv_BQ2F, keys, values, positions, content_bias_HE, position_bias_HE, cursor, history_B,
-    constants(reach)) -> attended_BQF
+    reach_1) -> attended_BQF
 
     It first writes the segment into `keys` and `values`, in place. `cached_attention.cc` gives their layouts.
     """
     return kernel(library, "CachedAttention", _like_first).add_prim_attr("side_effect_mem", True)
+
+
+def sum_of_squares(library: Path) -> ops.Custom:
+    """x -> [sum(x ** 2)]"""
+    return kernel(library, "SumOfSquares", lambda x: [1])
+
+
+def adam(library: Path) -> ops.Custom:
+    """(weight, mean, square, gradient, [gradient's factor, rate, updates with this one, 0 to skip it],
+    constants(beta1, beta2, epsilon, L2 penalty, decoupled decay)) -> [0], having updated the first three in place
+    """
+    return kernel(library, "Adam", lambda *_: [1]).add_prim_attr("side_effect_mem", True)

@@ -18,7 +18,7 @@ struct RowMasks {
   void for_rows(const Array<float>& x, Index begin, Index end, Body body) const {
     const Index per_stream = x.rows() / x.shape[0];
     for (Index row = begin; row < end; row++) {
-      const Mask mask(keys[row / per_stream], constants[0], constants[1]);
+      const Mask mask(keys, row / per_stream, constants[0], constants[1]);
       body(row * x.width(), [&, first = row % per_stream * x.width()](Index i) { return mask.at(first + i); });
     }
   }
