@@ -1,0 +1,82 @@
+"""Tiny checkpoints with random weights, written without training, and the losses that they must give."""
+
+import json
+from dataclasses import asdict
+
+import numpy as np
+
+import txl
+from tests.helpers import TINY, random_state, write_text
+from txl.cli.main import main
+from txl.config import load_config
+from txl.data import open_corpus
+from txl.data.streams import scoring_streams
+from txl.model.reference import reference_log_probs
+from txl.model.shapes import Architecture
+from txl.storage import open_checkpoint, write_checkpoint
+
+ADAPTIVE = {"cutoffs": (3, 7), "div_val": 2}
+
+
+def save(folder, vocabulary=None, spoil=None, **settings):
+    """A checkpoint in `folder`, of a corpus beside it unless it is given a vocabulary."""
+    corpus = {"dataset": "text", "tokenizer": "char", "datadir": str(write_text(folder / "corpus"))}
+    (folder / "corpus/train.txt").write_text("aaaabbbccd" * 2 + "abcdefghijklmnopqrst")
+    lengths = {"eval_tgt_len": settings.get("tgt_len", TINY["tgt_len"]), "eval_batch_size": 2}
+    config = load_config({**TINY, **corpus, **lengths, **settings})
+    vocabulary = vocabulary or open_corpus(config).vocabulary
+    weights = random_state(Architecture.arguments(config, len(vocabulary)))
+    if spoil is not None:
+        weights["r_w_bias"][:] = spoil
+    return write_checkpoint(folder / "model", config=config, vocabulary=vocabulary, weights=weights).folder
+
+
+def load(path, **settings):
+    return txl.load(path, **{"mode": "pynative", "kernels": "graph", **settings})
+
+
+def true_log_probs(model, ids, **lengths):
+    """From the float64 reference, with the model's lengths unless others are given."""
+    settings = asdict(model.network.architecture) | asdict(model.span) | lengths
+    return reference_log_probs(settings, model.network.weights.state(), np.array([ids]))[0]
+
+
+def true_losses(model, ids, **lengths):
+    return -true_log_probs(model, ids[:-1], **lengths)[np.arange(len(ids) - 1), ids[1:]]
+
+
+def split_ids(path, split="test"):
+    return open_corpus(open_checkpoint(path).config).split(split)[:]
+
+
+def true_split_losses(path, split="test", batch_size=2, **lengths):
+    model, ids = load(path), split_ids(path, split)
+    streams = scoring_streams(len(ids), batch_size)
+    return np.concatenate([true_losses(model, ids[start:stop], **lengths) for start, stop in streams])
+
+
+class Command:
+    """Runs txl's commands in this process, step by step."""
+
+    def __init__(self, capsys):
+        self.capsys, self.errors = capsys, ""
+
+    def __call__(self, name, path, *flags, status=0):
+        mode = [] if name == "export" else ["--mode", "pynative", "--kernels", "graph"]
+        self.capsys.readouterr()
+        found = main([name, "--ckpt_path", str(path), *mode, *map(str, flags)])
+        output, self.errors = self.capsys.readouterr()
+        assert found == status, self.errors
+        return output
+
+    def json(self, *arguments, status=0):
+        lines = self(*arguments, "--json", status=status).splitlines()
+        return [json.loads(line, parse_constant=_refuse) for line in lines]
+
+    def refusal(self, *arguments):
+        assert self(*arguments, status=2) == ""
+        return self.errors
+
+
+def _refuse(constant):
+    raise AssertionError(f"{constant} is not JSON")

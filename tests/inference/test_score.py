@@ -1,0 +1,142 @@
+import gzip
+import json
+import os
+
+import numpy as np
+import pytest
+
+import txl
+from tests.inference.support import ADAPTIVE, load, save, true_losses
+from txl.data import Vocabulary
+from txl.errors import InputError
+from txl.inference.texts import read_lines
+
+LINES = ["abcabcabdhhg", "", "a", "gfedcbaabcdefg" * 3, "hhh"]
+WORDS = ["<eos>", "<unk>", "the", "fox", "(", ")", "well", "@-@", "known", ","]
+
+
+def alone(model, line):
+    return true_losses(model, np.append(model.vocabulary.line_start, model.vocabulary.encode_line(line)))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ADAPTIVE,
+        {"tgt_len": 70, "mem_len": 100, "same_length": True},
+        {"mem_len": 70, "zero_memory": True},
+        {"attn_type": 2, "mem_len": 0, "ext_len": 3},
+    ],
+    ids=str,
+)
+def test_a_lines_score_does_not_depend_on_the_other_lines(tmp_path, settings):
+    model = load(save(tmp_path, **settings))
+
+    scores = model.score(LINES) + model.score(LINES[2])
+
+    for line, score in zip([*LINES, LINES[2]], scores, strict=True):
+        assert (score.text, score.tokens) == (line, len(line) + 1)
+        assert score.losses == pytest.approx(alone(model, line), abs=1e-5)
+
+
+def test_results_keep_the_order_of_a_long_file_in_a_compiled_graph(checkpoint):
+    model = txl.load(checkpoint)
+    lines = np.random.default_rng(0).choice(LINES, 150).tolist()
+    expected = {line: alone(model, line).mean() for line in LINES}
+
+    assert [score.loss for score in model.score(lines)] == pytest.approx([expected[line] for line in lines], abs=1e-5)
+
+
+def test_with_context_the_lines_are_one_text(tmp_path, adaptive, command):
+    (tmp_path / "lines.txt").write_text("\n".join(LINES))
+
+    rows = command.json("score", adaptive, tmp_path / "lines.txt", "--context", "--per_token")
+
+    model = load(adaptive)
+    expected = true_losses(model, model.vocabulary.encode("\n" + "\n".join(LINES) + "\n"))
+    assert [loss for row in rows for loss in row["losses"]] == pytest.approx(expected, abs=1e-5)
+    for line, row in zip(LINES, rows, strict=True):
+        assert (row["text"], row["tokens"], row["symbols"]) == (line, len(line) + 1, [*line, "\\n"])
+        assert (row["loss"], row["total"]) == pytest.approx((np.mean(row["losses"]), sum(row["losses"])))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "symbols", "stream", "scored"),
+    [
+        ("text8", "_ab", "_a_b_b", [0, 1, 2, 4]),
+        ("lm1b", ["<S>", "<UNK>", "a", "b"], ["<S>", "a", "b", "<S>", "<S>", "b", "<S>"], [0, 1, 2, 4, 5]),
+    ],
+)
+def test_with_context_each_line_opens_as_in_its_corpus(tmp_path, dataset, symbols, stream, scored):
+    model = load(save(tmp_path, Vocabulary.from_symbols(list(symbols), dataset)))
+
+    losses = np.concatenate([score.losses for score in model.score(["a b", "b"], context=True)])
+
+    assert losses == pytest.approx(true_losses(model, model.vocabulary.ids_of(stream))[scored], abs=1e-5)
+
+
+def test_prose_is_split_as_wikitext_is_and_unknown_words_are_reported(tmp_path, command):
+    path = save(tmp_path, Vocabulary.from_symbols(WORDS, "wt2"))
+    (tmp_path / "lines.txt").write_text("the (fox), well-known\nthe (wolf)\n")
+
+    known, unknown = command.json("score", path, tmp_path / "lines.txt", "--per_token")
+
+    assert known["symbols"] == ["the", "(", "fox", ")", ",", "well", "@-@", "known", "<eos>"]
+    assert (known["unknown"], unknown["unknown"]) == (0, 1) and "'wolf'" in command.errors
+    command("generate", path, "--prompt", "(wolf) (fox)", "--length", 1)
+    assert "1 token(s)" in command.errors and "'wolf'" in command.errors
+
+
+def test_a_line_with_no_token_has_no_loss_and_a_foreign_symbol_is_refused_by_line(tmp_path, command):
+    path = save(tmp_path, Vocabulary.from_symbols(["32", "97", "98"], "enwik8"))
+    (tmp_path / "good.txt").write_text("\n\nab\n")
+    (tmp_path / "bad.txt").write_text("ab\nabz\n")
+
+    rows = command.json("score", path, tmp_path / "good.txt")
+
+    assert [(row["tokens"], row["loss"] is None) for row in rows] == [(0, True), (0, True), (2, False)]
+    assert command("score", path, tmp_path / "good.txt").splitlines()[2] == f"{rows[2]['loss']:.5f}\t2\tab"
+    assert "Line 2" in command.refusal("score", path, tmp_path / "bad.txt") and "'z'" in command.errors
+
+
+TEXTS = ["naïve\x0c line\u2028", "", " b "]
+PLAIN = "\n".join(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.txt", PLAIN.encode(), {}),
+        ("a.txt", (PLAIN + "\n").replace("\n", "\r\n").encode("utf-8-sig"), {}),
+        ("a.txt", PLAIN.replace("\n", "\r").encode("utf-16"), {}),
+        ("a.txt", PLAIN.encode("gb18030"), {"encoding": "gb18030"}),
+        ("a.txt.gz", gzip.compress(PLAIN.encode()), {}),
+        ("a.jsonl", "\n".join(json.dumps({"text": text}) for text in TEXTS).encode(), {}),
+        ("a", "\n".join(json.dumps({"body": text}) for text in TEXTS).encode(), {"text_key": "body"}),
+    ],
+    ids=["plain", "windows", "utf-16", "named-encoding", "gzip", "jsonl", "named-field"],
+)
+def test_the_same_lines_are_read_however_they_were_saved(tmp_path, name, content, options):
+    (tmp_path / name).write_bytes(content)
+
+    assert read_lines(str(tmp_path / name), **options) == TEXTS
+
+
+def test_a_pipe_is_read_whole_and_named_in_errors():
+    def through_pipe(content):
+        reading, writing = os.pipe()
+        os.write(writing, content)
+        os.close(writing)
+        with open(reading):
+            return read_lines(f"/dev/fd/{reading}")
+
+    assert through_pipe(b"a\nb\n") == ["a", "b"]
+    with pytest.raises(InputError, match=r"^/dev/fd/\d+ is not UTF-8 text.*line 2"):
+        through_pipe(b"a\n\xe9b\n")
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent.txt", "No such file"), (".", "directory"), ("empty", "is empty")])
+def test_a_file_with_nothing_to_score_is_refused(tmp_path, checkpoint, command, name, cause):
+    (tmp_path / "empty").touch()
+
+    assert cause in command.refusal("score", checkpoint, tmp_path / name)
