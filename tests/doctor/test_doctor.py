@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from tests.launch.jobs import Jobs
+from txl.cli.main import main
+from txl.config import load_config
+from txl.doctor import checks, facts
+from txl.doctor.finding import attempt
+from txl.runtime import start
+from txl.runtime.devices import card_present
+from txl.training.trainer import Trainer
+
+CHECKS = ["matrix product", "token losses", "gradient", "save and resume", "dropout steps", "overflow"]
+
+
+def passed(output):
+    return [line[7:24].strip() for line in output.splitlines() if line.startswith("ok ")]
+
+
+def test_a_sound_machine_passes_and_no_secret_is_shown(capsys, monkeypatch):
+    monkeypatch.setenv("ASCEND_HOME_PATH", "/cann")
+    monkeypatch.setenv("MS_SECRET_KEY", "hunter2")
+    status = main(["doctor", "--device_target", "CPU", "--ranks", "1"])
+    out = capsys.readouterr().out
+    assert (status, passed(out)) == (0, CHECKS), out
+    assert all(part in out for part in ("mindspore 2.", "ASCEND_HOME_PATH=/cann", "bit for bit", "was not tried"))
+    assert "hunter2" not in out
+
+
+def coarse_products(patch):
+    construct = checks.Product.construct
+    patch.setattr(checks.Product, "construct", lambda cell, a, b: construct(cell, a.half().float(), b))
+
+
+def shifted_losses(patch):
+    losses = checks.token_losses
+    patch.setattr(checks, "token_losses", lambda *given: losses(*given) + 1e-3)
+
+
+def scaled_gradient(patch):
+    state = Trainer.state
+    patch.setattr(Trainer, "state", lambda trainer: {name: value * 1.001 for name, value in state(trainer).items()})
+
+
+def lost_state(patch):
+    patch.setattr(Trainer, "restore", lambda *_: None)
+
+
+def no_dropout(patch):
+    patch.setattr(checks, "load_config", lambda config, **given: load_config(config, **given | NO_DROPOUT))
+
+
+def no_overflow(patch):
+    tensor = checks.Tensor
+    patch.setattr(checks, "Tensor", lambda value, dtype: tensor(np.minimum(value, 2.0), dtype))
+
+
+NO_DROPOUT = {"dropout": 0, "dropatt": 0}
+FAULTS = dict(
+    zip(CHECKS, [coarse_products, shifted_losses, scaled_gradient, lost_state, no_dropout, no_overflow], strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [pytest.param(name, fault, marks=[pytest.mark.slow] * (n > 1)) for n, (name, fault) in enumerate(FAULTS.items())],
+)
+def test_each_check_notices_its_fault(name, fault, monkeypatch):
+    config = load_config(device_target="CPU")
+    self_test = checks.SelfTest(config, start(config))
+    fault(monkeypatch)
+    assert not self_test.checks()[name]()[0]
+
+
+def test_a_check_that_raises_is_a_failure_with_its_message():
+    assert str(attempt("overflow", lambda: 1 / 0)).split()[:3] == ["FAILED", "overflow", "ZeroDivisionError:"]
+
+
+@pytest.mark.skipif(card_present("GPU"), reason="this machine has a GPU")
+def test_a_card_that_cannot_be_used_is_explained(capsys, monkeypatch):
+    for module in ("txl.runtime.devices", facts.__name__):
+        monkeypatch.setattr(f"{module}.card_present", lambda device: device == "GPU")
+    assert main(["doctor"]) == 2
+    out, err = capsys.readouterr()
+    assert "python:" in out
+    assert "There is a card, but MindSpore's GPU plugin did not load" in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--fp16", "--ranks=1"]])
+def test_the_compiled_graphs_and_the_all_reduce_pass(tmp_path, flags):
+    with Jobs(tmp_path) as jobs:
+        status, out, err = jobs.finish(jobs.start("txl", "doctor", "--device_target=CPU", *flags))
+    print(out)
+    assert (status, passed(out)) == (0, ["all reduce"] * (not flags) + CHECKS), out + err
+    assert list(tmp_path.iterdir()) == []
