@@ -40,10 +40,11 @@ ASCEND_DOCUMENTED = _names("""
 ASCEND_KERNELS = _names("""
     AddScalar AllFinite BiasAddGrad Divs GatherDGradV2 GreaterEqualScalar LayerNormGrad LessScalar LogSoftmaxGrad
     Muls ReluGrad RemainderTensorScalar SoftmaxBackward SplitTensor SplitWithSize StridedSliceGrad SubScalar
+    SliceGrad TensorMove
 """)
 # The Ascend backend has a pass that rewrites these.
 ASCEND_REWRITTEN = _names("""
-    DropoutGrad SliceGrad
+    DropoutGrad
 """)
 
 KNOWN = {

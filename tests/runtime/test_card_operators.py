@@ -12,7 +12,7 @@ from tests.helpers import TINY
 from tests.runtime.known_operators import KNOWN
 
 # These structure a graph, and are no kernels.
-PLUMBING = {"Depend", "Load", "MakeTuple", "Partial", "Return", "Switch", "TupleGetItem", "UpdateState"}
+PLUMBING = {"Depend", "Load", "MakeTuple", "Partial", "Return", "Switch", "TupleGetItem", "UpdateState", "make_list"}
 
 BASE = TINY | {"eval_tgt_len": 6, "batch_size": 4, "dropout": 0.1, "dropatt": 0.1}
 ADAPTIVE = {"cutoffs": [4], "div_val": 2}

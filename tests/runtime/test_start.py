@@ -4,7 +4,7 @@ import pytest
 
 from txl.config import load_config
 from txl.errors import InputError
-from txl.runtime import planned_ranks, serve_if_scheduler, start
+from txl.runtime import planned_ranks, quiet_framework, serve_if_scheduler, start
 
 MSRUN_WORKER = {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": "3", "MS_WORKER_NUM": "8", "DEVICE_ID": "3"}
 MPIRUN = {"OMPI_COMM_WORLD_RANK": "11", "OMPI_COMM_WORLD_SIZE": "16", "OMPI_COMM_WORLD_LOCAL_RANK": "3"}
@@ -91,6 +91,11 @@ def test_a_process_started_as_a_rank_joins_as_one(machine, plain_environment, va
     ranks = started(deterministic=True).ranks
     assert (ranks.rank, ranks.size) == planned_ranks() == place
     assert calls.mock_calls[:3] == [device_call, call.set_deterministic(True), call.init()]
+
+
+def test_a_ranks_link_wait_is_raised_before_mindspore_can_set_its_own(plain_environment):
+    plain_environment.update(MODELARTS)
+    quiet_framework()
     assert plain_environment["HCCL_CONNECT_TIMEOUT"] == "1800"
 
 

@@ -16,6 +16,8 @@ def quiet_framework() -> None:
     os.environ.setdefault("GLOG_v", "3")
     os.environ.setdefault("MS_OM_PATH", scratch)  # rank_0/om/, written when a graph fails to compile
     os.environ.setdefault("MS_COMPILER_CACHE_PATH", scratch)  # kernel_meta/
+    if started_by():  # ranks finish compiling at different times; once imported, MindSpore has set its own 600
+        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "1800")
     if os.environ["GLOG_v"] == "3":  # noqa: SIM112
         warnings.filterwarnings("ignore", module=r"mindspore(\.|$)")
         # Loading MindSpore's libraries changes how the processor treats subnormals, which NumPy remarks on.

@@ -113,8 +113,6 @@ def _open_device(config: Config) -> Runtime:
     card = None if device == "CPU" else assigned_card() if config.device_id is None else config.device_id
     if card is not None and card >= cards:
         raise InputError(f"Card {card} was asked for, but the visible {device} cards are numbered 0 to {cards - 1}.")
-    if size > 1 and device == "Ascend":
-        os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "1800")  # ranks finish compiling at different times
     compat.set_device(device, card)
 
     runtime = _describe_ascend(config.precision_mode) if device == "Ascend" else Runtime(device=device, chip=device)
