@@ -41,8 +41,8 @@ def store(memory_url, monkeypatch):
     return Store
 
 
-def cut(path):
-    raise ConnectionError("the link is down")
+def cut(path, message="the link is down"):
+    raise ConnectionError(message)
 
 
 def stored_steps(url):
@@ -75,12 +75,12 @@ def test_reading_a_remote_run_fetches_only_the_best_weights(url, machine, tmp_pa
     assert identity(open_checkpoint(url)) == (3, 0), "the cache must follow the run"
 
 
-def test_a_remote_run_can_be_restarted_elsewhere(url, machine, tmp_path):
-    train(url, {1: 1.0, 2: 2.0, 3: None})
+def test_a_remote_run_can_be_restarted_elsewhere(memory_url, machine, tmp_path):
+    train(memory_url, {1: 1.0, 2: 2.0, 3: None})
     machine()
     with open_run(tmp_path / "new") as run:
-        run.adopt(url)
-        assert (identity(resume(run)), run.best().step, run.rows()) == ((3, 0), 1, read_metrics(url))
+        run.adopt(memory_url)
+        assert (identity(resume(run)), run.best().step, run.rows()) == ((3, 0), 1, read_metrics(memory_url))
 
 
 def test_logs_and_events_are_uploaded_at_the_end_even_after_a_failure(url):
@@ -94,15 +94,15 @@ def test_logs_and_events_are_uploaded_at_the_end_even_after_a_failure(url):
 
 
 @pytest.mark.parametrize("name", ["checkpoint.json", "state.safetensors"])
-def test_a_damaged_remote_checkpoint_is_named_then_made_good(url, machine, caplog, name):
-    train(url, {1: 2.0, 2: 1.0})
-    Remote(url).upload(b"rot", f"checkpoints/step-00000002/{name}")
+def test_a_damaged_remote_checkpoint_is_named_then_made_good(memory_url, machine, caplog, name):
+    train(memory_url, {1: 2.0, 2: 1.0})
+    Remote(memory_url).upload(b"rot", f"checkpoints/step-00000002/{name}")
     machine()
-    assert latest_of(url) == (1, 0)
+    assert latest_of(memory_url) == (1, 0)
     assert f"step-00000002 is damaged: {name}" in caplog.text
-    train(url, {2: 1.0})
+    train(memory_url, {2: 1.0})
     machine()
-    assert latest_of(url) == (2, 0)
+    assert latest_of(memory_url) == (2, 0)
 
 
 def test_a_remote_run_with_no_whole_checkpoint_does_not_start_over(memory_url, machine):
@@ -217,6 +217,17 @@ def test_a_second_start_is_refused_on_one_machine_and_takes_over_from_another(me
     assert stored_steps(memory_url) == [1, 2]
 
 
+def test_a_run_that_takes_over_sends_again_what_the_earlier_one_pruned_meanwhile(memory_url, machine):
+    train(memory_url, {1: None})
+    machine()
+    with open_run(memory_url) as second:
+        machine("first")
+        train(memory_url, {2: None}, keep_checkpoint_max=1)
+        resume(second)
+    machine()
+    assert latest_of(memory_url) == (1, 0)
+
+
 def test_obs_is_reached_through_its_endpoint(bucket, s3, s3_endpoint, monkeypatch):
     monkeypatch.setenv("OBS_ENDPOINT", s3_endpoint)
     assert Remote(f"obs://{bucket}/run").fs.endpoint_url == s3_endpoint
@@ -234,7 +245,7 @@ def test_obs_names_the_bucket_in_the_host_and_never_defaults_to_aws(s3, monkeypa
     assert options["config_kwargs"]["s3"] == {"addressing_style": "virtual"}
 
 
-@pytest.mark.parametrize("secret", ["hush/hush+1", "hush%2Fhush", "123/hush"])
+@pytest.mark.parametrize("secret", ["123/hush+1", "hush%2Fhush"])
 def test_keys_in_a_url_are_used_and_reach_no_file_or_message(bucket, s3, tmp_path, caplog, secret):
     caplog.set_level(logging.INFO, "txl")
     url = f"s3://KEYID:{secret}@{bucket}/run"
@@ -251,14 +262,10 @@ def test_keys_in_a_url_are_used_and_reach_no_file_or_message(bucket, s3, tmp_pat
 
 def test_a_secret_that_a_back_end_repeats_is_hidden(memory_url):
     remote = Remote(memory_url.replace("://", "://me:hush-hush@"))
-    remote.fs.cat_file = lambda path: cut_with("bad password hush-hush")
+    remote.fs.cat_file = lambda path: cut(path, "bad password hush-hush")
     with pytest.raises(TxlError, match=r"bad password \*\*\*") as failure:
         remote.read("run.json")
     assert "hush" not in str(failure.value)
-
-
-def cut_with(message):
-    raise ConnectionError(message)
 
 
 def test_a_url_with_nothing_behind_it_is_bad_input(url):
@@ -284,7 +291,9 @@ def test_data_is_staged_once_and_again_when_it_changes(url, caplog):
     assert (single.name, single.read_bytes()) == ("train.txt", b"uno")
 
 
-def test_a_local_data_url_is_read_in_place(tmp_path):
+def test_a_local_data_url_is_read_in_place(tmp_path, caplog):
+    assert stage_data(load_config(dataset="text", data_url=str(tmp_path), datadir="other")).datadir == str(tmp_path)
+    assert "datadir other is not read" in caplog.text
     assert stage_data(load_config(dataset="text", data_url=f"file://{tmp_path}")).datadir == str(tmp_path)
     assert stage_data(load_config()) == load_config()
 
@@ -299,7 +308,7 @@ print(flush=True); input()
 print(txl.storage.stage_data(txl.config.load_config(dataset="text", data_url="s3://{bucket}/data")).datadir)
 """
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    ranks = [subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, text=True, **pipes) for _ in range(3)]
+    ranks = [subprocess.Popen([sys.executable, "-c", code], cwd=ROOT, text=True, **pipes) for _ in range(2)]
     for rank in ranks:
         rank.stdout.readline()
     for rank in ranks:

@@ -125,6 +125,8 @@ class Mirror:
 
     def _send_run(self, names: list[str]) -> None:
         self._check_owner()
+        there = remote_manifests(self.remote)  # the run that this one took over may have pruned since the pull
+        self._whole = {name: manifest for name, manifest in self._whole.items() if there.get(name) == manifest}
         # Metrics go first: whoever resumes from a checkpoint needs every row up to it.
         self._send_loose([self.folder / METRICS, self.folder / "config.yaml"])
         for name in names:

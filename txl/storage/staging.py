@@ -22,6 +22,8 @@ def stage_data(config: Config) -> Config:
     if config.data_url is None:
         return config
     folder = _stage(Remote(config.data_url)) if is_remote(config.data_url) else local_path(config.data_url)
+    if config.datadir and "staged" not in Path(config.datadir).parts and Path(config.datadir) != folder:
+        logger.warning("datadir %s is not read, as data_url takes its place.", config.datadir)
     return replace(config, datadir=str(folder))
 
 
