@@ -14,13 +14,13 @@ examples:
 import argparse
 import importlib
 import logging
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
 from txl.cli.flags import Parser, given_settings
 from txl.cli.train import resolve
 from txl.config import Config, load_config, redact, stated_settings
-from txl.config.schema import SETTINGS
+from txl.config.schema import DeviceSettings
 from txl.errors import InputError
 from txl.runtime.environment import planned_ranks, started_by
 
@@ -109,5 +109,5 @@ def _settings(args: argparse.Namespace, flags: list[str]) -> Config:
         return load_config(resolve(parsed), **device)
     if args.batch_per_rank:
         raise InputError("--batch_per_rank is for training. An evaluation's batch_size is always the total.")
-    free = {name: value for name, value in given_settings(parsed).items() if SETTINGS[name].rule.free}
-    return load_config(None, **free | device)
+    given = given_settings(parsed)
+    return load_config(None, **{f.name: given[f.name] for f in fields(DeviceSettings) if f.name in given} | device)
