@@ -155,7 +155,7 @@ def test_a_list_of_memory_lengths_gives_a_table_and_a_plot(tmp_path, command):
         ("--token_losses losses.tsv --split all", "one split"),
         ("--token_losses absent/losses.tsv", "not a folder"),
         ("--token_losses kept.txt", "never overwritten"),
-        ("--datadir kept.txt", "split has"),
+        ("--datadir kept.txt", "test split"),
         ("--dynamic_decay 0.1", "needs dynamic_lr"),
         ("--dynamic_lr 0.1,nan", "dynamic_lr is nan"),
         ("--dynamic_lr 0.1 --dynamic_rule sgd --dynamic_eps 1", "dynamic_eps"),

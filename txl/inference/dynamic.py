@@ -10,6 +10,7 @@ Each segment is scored, and only then does its gradient move a copy of the weigh
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import mindspore as ms
 import numpy as np
@@ -48,7 +49,7 @@ class Dynamic:
         if self.eps is not None and not 0 < self.eps < math.inf:
             raise InputError(f"dynamic_eps is {self.eps}. It must be finite and above 0.")
 
-    def facts(self) -> dict[str, object]:
+    def facts(self) -> dict[str, Any]:
         eps = self.eps or RMS_EPS if self.rule == "rms" else None
         return {f"dynamic_{name}": value for name, value in (asdict(self) | {"eps": eps}).items()}
 

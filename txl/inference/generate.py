@@ -84,7 +84,7 @@ class Generation:
     borrow_writer: Callable[[], AbstractContextManager[Writer]]
     vocabulary: Vocabulary
     prompt: np.ndarray
-    has_space: bool  # the prompt, as typed, ends in the space that goes before a word
+    has_space: bool  # the first word needs no space before it: the prompt is empty, or ends in one
     length: int
     samples: int
     sampling: Sampling

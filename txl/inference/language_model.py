@@ -129,7 +129,7 @@ class LanguageModel:
             borrow_writer=lambda: self._borrow("write", streams, lambda: Writer(self.network, self.span, streams)),
             vocabulary=self.vocabulary,
             prompt=ids if len(ids) else np.array([self.vocabulary.line_start], np.int32),
-            has_space=self.vocabulary.scheme.spaced and isinstance(prompt, str) and prompt.endswith(" "),
+            has_space=self.vocabulary.scheme.spaced and isinstance(prompt, str) and prompt[-1:] in ("", " "),
             length=length,
             samples=samples,
             sampling=Sampling(**sampling),

@@ -40,12 +40,12 @@ class Sweep:
 
     def __iter__(self) -> Iterator[Evaluation]:
         for mem_len in self.mem_lens:
-            options = self.options | {"mem_len": mem_len}
+            options: dict[str, Any] = {**self.options, "mem_len": mem_len}
             rate, best = next(iter(self.rates), None), None
             if len(self.rates) > 1:
-                trials = []
+                trials, trial_options = [], {name: value for name, value in options.items() if name != "token_losses"}
                 for rate in self.rates:
-                    trials.append(self.model.evaluate("valid", **options | {"dynamic_lr": rate, "token_losses": None}))
+                    trials.append(self.model.evaluate("valid", dynamic_lr=rate, **trial_options))
                     yield trials[-1]
                 best = min(trials, key=lambda trial: math.inf if math.isnan(trial.loss) else trial.loss)
                 rate = best.dynamic_lr
