@@ -171,7 +171,7 @@ def test_a_cann_mismatch_is_shown(machine, plain_environment, tmp_path, caplog, 
     machine("Ascend")
     (tmp_path / "compiler").mkdir()
     (tmp_path / "compiler/version.info").write_text(f"Version={version}\n")
-    plain_environment["ASCEND_HOME_PATH"] = str(tmp_path)
+    plain_environment.update(ASCEND_HOME_PATH=str(tmp_path), ASCEND_OPP_PATH=str(tmp_path / "opp"))  # 2.10, 2.7
     started()
     assert ("does not match" in caplog.text) == warned
 
