@@ -8,6 +8,7 @@ import pytest
 
 from tests.conftest import ROOT
 from txl.config import load_config
+from txl.runtime import graph_cache, start
 from txl.runtime.graph_cache import graph_folder
 
 SCALE = """
@@ -62,6 +63,17 @@ def test_only_the_marked_graph_is_reused_and_the_framework_leaves_no_trace(tmp_p
     # The factor is not in the folder's key, so the old result proves the reuse. Unmarked graphs are never mixed up.
     assert run("4", "5!", "6!") == ["4", "2", "6", "broke"]
     assert list((tmp_path / "work").iterdir()) == []
+
+
+def test_a_kept_graph_that_calls_python_is_not_reused(machine, plain_environment, tmp_path, monkeypatch, caplog):
+    machine()
+    monkeypatch.setattr(graph_cache, "_used", False)
+    monkeypatch.setattr(graph_cache, "graph_folder", lambda *_: tmp_path)
+    (tmp_path / "compile_cache_0.mindir").write_bytes(b"func_type pyfunc")
+    start(load_config(compile_cache=True))
+    with graph_cache.cached_graph("step"):
+        assert plain_environment["MS_COMPILER_CACHE_ENABLE"] == "0"
+    assert "cannot reuse" in caplog.text
 
 
 def test_a_cached_graph_is_keyed_by_all_that_shapes_it():

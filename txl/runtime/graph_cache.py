@@ -45,6 +45,11 @@ def cached_graph(key: str) -> Iterator[None]:
         yield
         return
     folder, _used = graph_folder(*wanted, key), True
+    if any(b"pyfunc" in graph.read_bytes() for graph in folder.rglob("*.mindir")):
+        # Such a graph holds the address that the function had in the process that compiled it.
+        log.warning("compile_cache cannot reuse this graph: without the C++ kernels, dropout on CPU calls Python.")
+        yield
+        return
     # MindSpore reads the path once. If it has done so already, it must find nothing there.
     for stray in cache_folder("mindspore").glob("rank_*/graph_cache"):
         shutil.rmtree(stray, ignore_errors=True)
