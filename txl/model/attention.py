@@ -1,5 +1,7 @@
 """Relative multi-head attention over memory and segment (Dai et al. 2019, sections 3.2 and 3.3)."""
 
+from pathlib import Path
+
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
@@ -8,7 +10,7 @@ from txl.model.basics import LayerNorm, Linear, Product, Residual
 from txl.model.dropout import Dropout, WithDropout
 from txl.model.kernels import operators
 from txl.model.positions import RELATIVE
-from txl.model.view import View
+from txl.model.view import HIDDEN_SCORE, View
 from txl.model.weights import Weights
 
 
@@ -32,12 +34,8 @@ class Attention(nn.Cell):
         self.output = Linear(backend, weights.take(f"{name}.o_net.weight"))
         self.norm = LayerNorm(weights, f"{name}.layer_norm")
         self.residual = Residual(weights, f"{name}.o_net", self.norm, backend)
-        self.fused = None  # a C++ kernel in place of `attend`, for the paper's positions
-        if backend.kernels and architecture.attn_type == 0:
-            self.fused = WithDropout(
-                operators.attention(backend.kernels), architecture.dropatt, f"{name}.probabilities"
-            )
-            self.no_memory = Tensor([0.0], ms.float32)
+        kernels = backend.kernels if architecture.attn_type == 0 else None
+        self.fused = FusedAttend(weights, name, self.positions, kernels) if kernels else None
 
     def construct(self, x_BQD: Tensor, memory: Tensor | nn.Cell | None, view: View) -> Tensor:
         """`memory` is this layer's earlier inputs, [B, M, D], or with frozen weights its `LayerCache`."""
@@ -56,19 +54,13 @@ class Attention(nn.Cell):
     def attend_with_memory(self, q_BQF: Tensor, kv_BQ2F: Tensor, memory_BMD: Tensor | None, view: View) -> Tensor:
         kv_BM2F = None if memory_BMD is None else self.remembered(memory_BMD)
         if self.fused is not None:
-            return self.attend_fused(q_BQF, kv_BM2F, kv_BQ2F, view)
+            return self.fused(q_BQF, kv_BM2F, kv_BQ2F, view)
         kv_BK2F = kv_BQ2F if kv_BM2F is None else ops.cat((kv_BM2F, kv_BQ2F), 1)
         k_HBKE, v_HBKE = split_keys_and_values(kv_BK2F, self.n_head)
         r_HPE, r_score_H1P = None, None
         if self.positions is not None:
             r_HPE, r_score_H1P = self.position_heads(view["positions_P"])
         return self.attend(q_BQF, k_HBKE, v_HBKE, r_HPE, r_score_H1P, view)
-
-    def attend_fused(self, q_BQF: Tensor, kv_BM2F: Tensor | None, kv_BQ2F: Tensor, view: View) -> Tensor:
-        r_PF, _ = self.positions(view["positions_P"])  # type: ignore[misc]
-        biases = (self.attend.content_bias, self.attend.position_bias)
-        sight = (view["history_B"], view["reach_1"], view["dropout_keys_B"])
-        return self.fused(q_BQF, self.no_memory if kv_BM2F is None else kv_BM2F, kv_BQ2F, r_PF, *biases, *sight)  # type: ignore[misc]
 
     def position_heads(self, positions_P: Tensor) -> tuple[Tensor, Tensor | None]:
         r_PF, r_score_PH = self.positions(positions_P)  # type: ignore[misc]
@@ -88,6 +80,7 @@ class Attend(nn.Cell):
         self.dot = Product(backend, transpose=True, batched=True)
         self.weigh = Product(backend, transpose=False, batched=True)
         self.dropout = Dropout(weights.architecture.dropatt, f"{name}.probabilities", backend, stream_axis=1)
+        self.on_card = backend.dropout_seed is not None
 
     def construct(
         self,
@@ -107,7 +100,8 @@ class Attend(nn.Cell):
             if r_score_H1P is not None:
                 by_distance_HNP = by_distance_HNP + r_score_H1P * self.scale
             scores_HBQK = scores_HBQK + by_key(by_distance_HNP.reshape(self.n_head, streams, -1), queries, view)
-        probabilities_HBQK = self.dropout(ops.softmax(scores_HBQK + view["blocked_1BQK"], -1), view["dropout_keys_B"])
+        scores_HBQK = self.hidden(scores_HBQK, view["blocked_1BQK"])
+        probabilities_HBQK = self.dropout(ops.softmax(scores_HBQK, -1), view["dropout_keys_B"])
         return self.weigh(probabilities_HBQK, v_HBKE).transpose(1, 2, 0, 3).reshape(streams, queries, -1)
 
     def biased(self, q_HBQE: Tensor, bias_HE: Tensor | None) -> Tensor:
@@ -116,16 +110,35 @@ class Attend(nn.Cell):
             q_HBQE = q_HBQE + bias_HE.reshape(self.n_head, 1, 1, -1)
         return q_HBQE * self.scale
 
+    def hidden(self, scores_HBQK: Tensor, blocked_1BQK: Tensor) -> Tensor:
+        """A card selects, since a float16 sum could overflow. A sum spares the CPU a backward pass, and ONNX has it."""
+        if self.on_card:
+            return ops.masked_fill(scores_HBQK, blocked_1BQK, HIDDEN_SCORE)
+        return scores_HBQK + ops.cast(blocked_1BQK, ms.float32) * HIDDEN_SCORE
+
+
+class FusedAttend(nn.Cell):
+    """`Attend` for the paper's positions, as one C++ kernel that never stores the scores."""
+
+    def __init__(self, weights: Weights, name: str, positions: nn.Cell, kernels: Path) -> None:
+        super().__init__(auto_prefix=False)
+        self.positions, self.no_memory = positions, Tensor([0.0], ms.float32)
+        self.fused = WithDropout(operators.attention(kernels), weights.architecture.dropatt, f"{name}.probabilities")
+
+    def construct(self, q_BQF: Tensor, kv_BM2F: Tensor | None, kv_BQ2F: Tensor, view: View) -> Tensor:
+        r_PF, _ = self.positions(view["positions_P"])
+        biases = (self.positions.content_bias, self.positions.position_bias)
+        sight = (view["history_B"], view["reach_1"], view["dropout_keys_B"])
+        return self.fused(q_BQF, self.no_memory if kv_BM2F is None else kv_BM2F, kv_BQ2F, r_PF, *biases, *sight)
+
 
 def by_key(by_distance_HBX: Tensor, queries: int, view: View) -> Tensor:
     """Turn each query's scores by distance, flattened to X = Q * P, into its scores by key."""
     if view["lookup_QK"] is not None:
         return ops.gather(by_distance_HBX, view["lookup_QK"], 2)
     # The relative shift (appendix B): rows of K + 1 distances, read as rows of K, move one place each.
-    heads, streams, size = by_distance_HBX.shape
-    return ops.slice(by_distance_HBX, (0, 0, queries), (heads, streams, size - queries)).reshape(
-        heads, streams, queries, -1
-    )
+    heads, streams, _ = by_distance_HBX.shape
+    return by_distance_HBX[:, :, queries:].reshape(heads, streams, queries, -1)
 
 
 def split_heads(x_BQF: Tensor, n_head: int) -> Tensor:

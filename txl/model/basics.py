@@ -67,7 +67,7 @@ class Activate(nn.Cell):
 
 
 class Residual(nn.Cell):
-    """Finishes a block's last linear map, `name`: any bias, dropout, the residual sum and, unless it came first, `norm`."""
+    """Finishes a block's last linear map, `name`: any bias, dropout, the residual sum, and `norm` unless pre_lnorm."""
 
     def __init__(self, weights: Weights, name: str, norm: LayerNorm, backend: Backend) -> None:
         super().__init__(auto_prefix=False)

@@ -18,8 +18,8 @@ from txl.model.view import View, blocked, check_span, encode_distances, farthest
 class Cache(nn.Cell):
     """Reads segments as `Recurrence` does, and gives the same hidden states, with far less work.
 
-    Each layer's keys and values lie in a ring of at least K slots. A window is written at the cursor, over the oldest rows,
-    and the caller then moves the cursor on by the segment's length. A window may be shorter than the span's.
+    Each layer's keys and values lie in a ring of at least K slots. A window is written at the cursor, over the oldest
+    rows, and the caller then moves the cursor on by the segment's length. A window may be shorter than the span's.
     """
 
     def __init__(self, model: MemTransformerLM, span: Span, streams: int) -> None:
@@ -62,7 +62,7 @@ class Cache(nn.Cell):
             "lookup_QK": ((query_Q + 1) * self.distances - 1).reshape(-1, 1)
             - ops.minimum(distance_QK, self.distances - 1),
         }
-        hidden_BQD, _ = self.model(tokens_BQ, [self.rings[n] for n in range(len(self.rings))], view)
+        hidden_BQD = self.model(tokens_BQ, [self.rings[n] for n in range(len(self.rings))], view)[0]
         return hidden_BQD[:, self.ext_len :] if self.ext_len else hidden_BQD
 
 
@@ -89,7 +89,7 @@ class LayerCache(nn.Cell):
         positions = attention.positions
         self.r_HPE = None if positions is None else _buffer(f"{name}.positions", (heads, distances, width))
         self.r_score_H1P = _buffer(f"{name}.scores", (heads, 1, distances)) if hasattr(positions, "scores") else None
-        self.ring_HB13 = Tensor(np.stack(np.indices((heads, streams, 1), np.int32), axis=-1))
+        self.ring_HB13 = Tensor(np.moveaxis(np.indices((heads, streams, 1), np.int32), 0, -1).copy())
         self.slot_axis_3 = Tensor(np.array([0, 0, 1], np.int32))
         self.slot_K = Tensor(np.arange(self.slots, dtype=np.int32))
         self.write = ops.ScatterNdUpdate()
@@ -116,7 +116,7 @@ class LayerCache(nn.Cell):
 
 
 class FusedLayerCache(nn.Cell):
-    """`LayerCache` as one C++ kernel, which reads keys and positions in panels of columns, and values in whole lines."""
+    """`LayerCache` as one C++ kernel. It reads keys and positions in panels of columns, and values padded."""
 
     def __init__(
         self, kernels: Path, attention: Attention, shape: tuple[int, int, int, int], distances: int, name: str

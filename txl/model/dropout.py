@@ -70,7 +70,8 @@ def drop(x: np.ndarray, keys_B: np.ndarray, rate: float, site: int) -> np.ndarra
         counters = np.arange(block.start, block.stop, dtype=np.uint32) * np.uint32(0x9E3779B9)
         for stream, seed in enumerate(seeds_B):
             kept = _mix(counters + seed) >= threshold
-            np.multiply(source[stream, block], kept * scale, out=result[stream, block])
+            with np.errstate(invalid="ignore", over="ignore"):  # the loss scale deals with an overflowed gradient
+                np.multiply(source[stream, block], kept * scale, out=result[stream, block])
     return result.reshape(x.shape)
 
 

@@ -47,4 +47,4 @@ class LearnedAbsolute(nn.Cell):
 
 
 # Each maps encoded distances to (keys_PF, scores_PH or None), and has a content_bias and a position_bias or None.
-RELATIVE = {0: SinusoidRelative, 1: LearnedRelative}
+RELATIVE: dict[int, type[nn.Cell]] = {0: SinusoidRelative, 1: LearnedRelative}

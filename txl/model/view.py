@@ -2,7 +2,6 @@
 
 from typing import TypedDict
 
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
@@ -11,7 +10,7 @@ from txl.errors import InputError
 from txl.model.shapes import Architecture
 
 UNLIMITED = 2**30
-HIDDEN_SCORE = -30000.0  # its sum with a score stays within float16's range, for chips that compute in it
+HIDDEN_SCORE = -30000.0  # within float16's range, for chips that compute in it
 
 
 class View(TypedDict):
@@ -19,9 +18,9 @@ class View(TypedDict):
 
     history_B: Tensor  # real positions before the first query; negative while the extended context is padding
     reach_1: Tensor  # a query sees distances below this
-    blocked_1BQK: Tensor  # added to the scores: 0, or HIDDEN_SCORE
+    blocked_1BQK: Tensor
     from_end_BQ: Tensor  # each row's distance from the window's last real token, for absolute positions
-    positions_P: Tensor | None  # `encode_distances` of K, ..., 0; the cache has its own
+    positions_P: Tensor  # `encode_distances` of K, ..., 0; the cache has its own
     dropout_keys_B: Tensor | None
     cursor: Tensor | None  # the cache's slot for the first query
     lookup_QK: Tensor | None  # in the cache, where each pair's position score lies among the Q * P
@@ -70,7 +69,7 @@ def blocked(distance_QK: Tensor, query_Q: Tensor, history_B: Tensor, reach: int)
     """
     farthest_BQ = ops.maximum(ops.minimum(history_B.reshape(-1, 1) + query_Q, reach - 1), 0)
     too_far_BQK = distance_QK > ops.expand_dims(farthest_BQ, 2)
-    return ops.expand_dims(ops.cast(ops.logical_or(too_far_BQK, distance_QK < 0), ms.float32) * HIDDEN_SCORE, 0)
+    return ops.expand_dims(ops.logical_or(too_far_BQK, distance_QK < 0), 0)
 
 
 def from_end(query_Q: Tensor, length_B: Tensor, ext_len: int) -> Tensor:

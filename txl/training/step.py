@@ -120,4 +120,4 @@ class Update(nn.Cell):
 
 class SumOfSquares(nn.Cell):
     def construct(self, x: Tensor) -> Tensor:
-        return ops.square(x).sum()
+        return (x * x).sum()  # ops.square is far slower on CPU

@@ -21,7 +21,7 @@ struct KeysValues {
 struct Attention {
   Array<float> q, memory, segment, r, content_bias, position_bias;
   Array<int32_t> history, sight, dropout_keys;  // how many of the last rows of memory are real; the reach
-  Array<double> constants;  // dropout site and rate
+  Array<double> constants;                      // dropout site and rate
 
   const Index B = q.shape[0], Q = q.shape[1], F = q.shape[2], E = content_bias.width(), H = F / E;
   const Index M = memory.rank == 3 ? memory.shape[1] : 0, K = M + Q, P = r.rows();
@@ -30,9 +30,16 @@ struct Attention {
   const KeysValues kv{memory, segment, M};
 
   explicit Attention(Call& call)
-      : q(call.next()), memory(call.next()), segment(call.next()), r(call.next()), content_bias(call.next()),
-        position_bias(call.next()), history(call.next<int32_t>()), sight(call.next<int32_t>()),
-        dropout_keys(call.next<int32_t>()), constants(call.next<double>()) {}
+      : q(call.next()),
+        memory(call.next()),
+        segment(call.next()),
+        r(call.next()),
+        content_bias(call.next()),
+        position_bias(call.next()),
+        history(call.next<int32_t>()),
+        sight(call.next<int32_t>()),
+        dropout_keys(call.next<int32_t>()),
+        constants(call.next<double>()) {}
 
   Mask mask(Index b) const { return {dropout_keys, b, constants[0], constants[1]}; }
   Rows of_head(float* x_BQF, Index b, Index h) const { return {x_BQF + b * Q * F + h * E, F}; }
@@ -69,10 +76,12 @@ struct PackedHead : Head {
     const Index offset = h * in.E;
     width = in.E, own_key = in.M, start = std::max<Index>(0, in.M - in.history[b]), reach = in.reach;
     capacity = in.capacity, distances = in.distances;
-    queries = in.of_head(in.q, b, h), content_bias = in.content_bias + offset, position_bias = in.position_bias + offset;
+    queries = in.of_head(in.q, b, h), content_bias = in.content_bias + offset,
+    position_bias = in.position_bias + offset;
     key_rows = in.as_rows(scratch[0], in.K, capacity, [&](Index j) { return in.kv.row(b, j) + offset; });
     values = in.as_rows(scratch[1], in.K, capacity, [&](Index j) { return in.kv.row(b, j) + in.F + offset; });
-    position_rows = in.as_rows(scratch[2], distances, distances, [&](Index j) { return in.r + in.r_row(j) * in.F + offset; });
+    position_rows =
+        in.as_rows(scratch[2], distances, distances, [&](Index j) { return in.r + in.r_row(j) * in.F + offset; });
     keys = in.as_columns(scratch[3], key_rows, capacity);
     positions = in.as_columns(scratch[4], position_rows, distances);
   }
@@ -142,25 +151,29 @@ KERNEL(RelativeAttentionGrad) {
       const Index rows = std::min(BLOCK, in.Q - first);
       const Block block(head, first, rows);
       const Index begin = block.begin, length = block.end - begin, position = block.first_position;
-      const Rows d_mean = in.as_rows(scratch[3], rows, rows, [&](Index i) { return in.of_head(d_out, b, h)[first + i]; });
+      const Rows d_mean =
+          in.as_rows(scratch[3], rows, rows, [&](Index i) { return in.of_head(d_out, b, h)[first + i]; });
       const Rows d_scores = block.like_scores(scratch[4]);
       for_panels(begin, block.end, [&](Index key, Index count) {
         product(rows, count, E, d_mean, value_columns.from(key), SET, d_scores.from(0, key - begin));
       });
       for (Index i = 0; i < rows; i++)
-        softmax_backward(length, block.weights[i], block.totals[i], mask, block.mask_index(h * in.Q, in.K, i), d_scores[i]);
+        softmax_backward(length, block.weights[i], block.totals[i], mask, block.mask_index(h * in.Q, in.K, i),
+                         d_scores[i]);
 
       product(length, padded, rows, block.weights.transposed(), d_mean, ADD, d_values.from(begin));
       product(length, padded, rows, d_scores.transposed(), block.content_queries, ADD, d_keys.from(begin));
       product(in.distances - position, padded, rows, block.shifted(d_scores, position).transposed(),
               block.position_queries, ADD, d_positions.from(position));
 
-      const Rows by_content{scratch[5].zeros(rows * padded), padded}, by_position{scratch[6].zeros(rows * padded), padded};
+      const Rows by_content{scratch[5].zeros(rows * padded), padded},
+          by_position{scratch[6].zeros(rows * padded), padded};
       for_panels(begin, block.end, [&](Index key, Index count) {
         product(rows, padded, count, d_scores.from(0, key - begin), head.key_rows.from(key), ADD, by_content);
       });
       for_panels(position, in.distances, [&](Index column, Index count) {
-        product(rows, padded, count, block.shifted(d_scores, column), head.position_rows.from(column), ADD, by_position);
+        product(rows, padded, count, block.shifted(d_scores, column), head.position_rows.from(column), ADD,
+                by_position);
       });
       const float scale = head.scale();
       for (Index i = 0; i < rows; i++)

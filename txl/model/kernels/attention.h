@@ -6,19 +6,19 @@
 #include "product.h"
 #include "threads.h"
 
-constexpr Index BLOCK = 48;            // queries
+constexpr Index BLOCK = 48;             // queries
 constexpr Index MARGIN = BLOCK + LINE;  // columns left of a block's scores, into which the relative shift spills
 
 struct Head {
-  Index width;              // E; rows that `product` reads are padded to `padded()`
-  Index own_key;            // query i is key own_key + i
-  Index start, reach;       // it sees itself, and keys from `start` on that are less than `reach` back
-  Index capacity;           // key j is stored at j % capacity, a multiple of PANEL
-  Panels keys;              // [E, capacity]
-  Rows values;              // [capacity, padded E]
-  Panels positions;         // [E, distances]; the last column is distance 0, the first serves all longer ones too
-  Index distances;          // a multiple of PANEL
-  Rows queries;             // [Q, E]
+  Index width;         // E; rows that `product` reads are padded to `padded()`
+  Index own_key;       // query i is key own_key + i
+  Index start, reach;  // it sees itself, and keys from `start` on that are less than `reach` back
+  Index capacity;      // key j is stored at j % capacity, a multiple of PANEL
+  Panels keys;         // [E, capacity]
+  Rows values;         // [capacity, padded E]
+  Panels positions;    // [E, distances]; the last column is distance 0, the first serves all longer ones too
+  Index distances;     // a multiple of PANEL
+  Rows queries;        // [Q, E]
   const float *content_bias, *position_bias;
 
   Index padded() const { return round_up(width, LINE); }
@@ -32,15 +32,18 @@ struct Head {
 struct Block {
   const Head& head;
   const Index first, rows;
-  const Index begin, end;      // the keys that any of them sees, widened to whole lines
-  const Index first_position;  // the same for the columns of head.positions
+  const Index begin, end;                  // the keys that any of them sees, widened to whole lines
+  const Index first_position;              // the same for the columns of head.positions
   Rows content_queries, position_queries;  // (q + bias) / sqrt(E)
   Rows weights;                            // [rows, key - begin]: exp(score - highest score), or 0 where unseen
   float totals[BLOCK];                     // of each row of weights
 
   Block(const Head& head, Index first, Index rows)
-      : head(head), first(first), rows(rows),
-        begin(round_down(head.oldest_key(first), LINE)), end(round_up(own_key(rows - 1) + 1, LINE)),
+      : head(head),
+        first(first),
+        rows(rows),
+        begin(round_down(head.oldest_key(first), LINE)),
+        end(round_up(own_key(rows - 1) + 1, LINE)),
         first_position(round_down(std::max<Index>(0, head.distances - seen(rows - 1)), LINE)) {
     static thread_local Scratch scratch[3];
     content_queries = biased_queries(head.content_bias, scratch[0]);
@@ -83,7 +86,8 @@ struct Block {
     static thread_local Scratch scratch;
     const Rows sums{scratch.zeros(rows * head.padded()), head.padded()};
     for_panels(begin, end, [&](Index key, Index count) {
-      product(rows, head.padded(), count, weights.from(0, key - begin), head.values.from(key % head.capacity), ADD, sums);
+      product(rows, head.padded(), count, weights.from(0, key - begin), head.values.from(key % head.capacity), ADD,
+              sums);
     });
     for (Index i = 0; i < rows; i++)
       for (Index e = 0; e < head.width; e++) out[first + i][e] = sums[i][e] / totals[i];

@@ -3,9 +3,9 @@
 #include "call.h"
 
 KERNEL(CachedAttention) {
-  const auto q = call.next(), kv = call.next();          // [B, Q, F], [B, Q, 2F]
-  const auto keys = call.next(), values = call.next();   // [H, B, C / PANEL, E, PANEL], [H, B, C, padded E]
-  const auto positions = call.next();                    // [H, P / PANEL, E, PANEL]
+  const auto q = call.next(), kv = call.next();         // [B, Q, F], [B, Q, 2F]
+  const auto keys = call.next(), values = call.next();  // [H, B, C / PANEL, E, PANEL], [H, B, C, padded E]
+  const auto positions = call.next();                   // [H, P / PANEL, E, PANEL]
   const auto content_bias = call.next(), position_bias = call.next();  // [H, E]
   const auto cursor = call.next<int32_t>(), history = call.next<int32_t>();
   const Index reach = call.next<int32_t>()[0];
@@ -16,10 +16,18 @@ KERNEL(CachedAttention) {
   parallel(H * B, [&](Index task) {
     const Index h = task / B, b = task % B;
     const Index own_key = cursor[0] % C + C;  // a turn ahead, so that no remembered key has a negative index
-    const Head head{E, own_key, own_key - std::min<Index>(history[b], C - Q), reach, C,
-                    {keys + task * C * E, E}, {values + task * C * values.width(), values.width()},
-                    {positions + h * P * E, E}, P,
-                    {q + b * Q * F + h * E, F}, content_bias + h * E, position_bias + h * E};
+    const Head head{E,
+                    own_key,
+                    own_key - std::min<Index>(history[b], C - Q),
+                    reach,
+                    C,
+                    {keys + task * C * E, E},
+                    {values + task * C * values.width(), values.width()},
+                    {positions + h * P * E, E},
+                    P,
+                    {q + b * Q * F + h * E, F},
+                    content_bias + h * E,
+                    position_bias + h * E};
     for (Index i = 0; i < Q; i++) {
       const float* key = kv + (b * Q + i) * 2 * F + h * E;
       head.keys.set_column((own_key + i) % C, key);

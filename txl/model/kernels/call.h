@@ -34,11 +34,11 @@ struct Call {
   }
 };
 
-#define KERNEL(name)                                                                                    \
-  static void run_##name(Call call);                                                                    \
-  extern "C" __attribute__((visibility("default"))) int name(int count, void** data, int* ranks,        \
-                                                             int64_t** shapes, const char**, void*, void*) { \
-    run_##name({count, data, ranks, shapes});                                                           \
-    return 0;                                                                                           \
-  }                                                                                                     \
+#define KERNEL(name)                                                                                               \
+  static void run_##name(Call call);                                                                               \
+  extern "C" __attribute__((visibility("default"))) int name(int count, void** data, int* ranks, int64_t** shapes, \
+                                                             const char**, void*, void*) {                         \
+    run_##name({count, data, ranks, shapes});                                                                      \
+    return 0;                                                                                                      \
+  }                                                                                                                \
   static void run_##name(Call call)

@@ -5,18 +5,17 @@
 
 namespace {
 
-constexpr Index TASK_ROWS = 40 * TILE_ROWS, TASK_COLUMNS = 8 * PANEL, TASK_DEPTH = 256;
+constexpr Index TASK_ROWS = 1024, TASK_COLUMNS = 8 * PANEL;
+constexpr Index SLAB = 256;  // of the depth, so that a task's part of b fits the second-level cache
+constexpr Index STRIP = 48;  // rows of a that are fetched together
+constexpr Index FEWEST_TASKS = 8, FEWEST_ROWS = 128;  // shorter tasks copy b more often, but keep more threads busy
 constexpr Index FEW_ROWS = 4;  // up to here, a product is only as fast as its weights can be read
+
+inline Index parts_of(Index total, Index most) { return (total + most - 1) / most; }
 
 // The size of the fewest equal parts of at most `most`, in whole units.
 inline Index even_part(Index total, Index most, Index unit) {
-  const Index parts = (total + most - 1) / most;
-  return round_up((total + parts - 1) / parts, unit);
-}
-
-// to[rows, columns] = from, with zeros up to a whole line in each row.
-inline void copy_rows(Index rows, Index columns, Rows from, Rows to) {
-  for (Index i = 0; i < rows; i++) copy_padded(from[i], columns, to[i]);
+  return round_up(parts_of(total, parts_of(total, most)), unit);
 }
 
 // to[columns, rows] = from[rows, columns] transposed, with zeros up to a whole line in each row.
@@ -24,7 +23,8 @@ inline void copy_transposed(Index rows, Index columns, Rows from, Rows to) {
   const Index whole_rows = round_down(rows, LANES), whole_columns = round_down(columns, LANES);
   transpose(whole_rows, whole_columns, from, to);
   for (Index j = whole_rows == round_up(rows, LINE) ? whole_columns : 0; j < columns; j++)
-    for (Index i = j < whole_columns ? whole_rows : 0; i < round_up(rows, LINE); i++) to[j][i] = i < rows ? from[i][j] : 0;
+    for (Index i = j < whole_columns ? whole_rows : 0; i < round_up(rows, LINE); i++)
+      to[j][i] = i < rows ? from[i][j] : 0;
 }
 
 // c[rows, columns] = a[rows, depth] b[columns, depth]^T as dot products, which read b once and copy nothing.
@@ -46,42 +46,50 @@ void multiply_few(Index rows, Index columns, Index depth, Rows a, Rows b, Rows c
   });
 }
 
+// to[depth, columns] = b, which may be stored transposed.
+void copy_to_panels(Index depth, Index columns, Rows b, bool transposed, Panels to) {
+  if (transposed)
+    return for_panels(0, columns, [&](Index j, Index count) { copy_transposed(count, depth, b.from(j), to.from(j)); });
+  for (Index k = 0; k < depth; k++) {
+    for (Index j = 0; j < columns; j += LINE) __builtin_prefetch(b[k + 4] + j);
+    for_panels(0, columns, [&](Index j, Index count) { copy_padded(b[k] + j, count, to.from(j)[k]); });
+  }
+}
+
 // c[rows, columns] = a b, where either operand may be stored transposed. A task sums one block of c.
 void multiply(Index rows, Index columns, Index depth, Rows a, bool a_transposed, Rows b, bool b_transposed, Rows c) {
   if (rows <= FEW_ROWS && b_transposed && !a_transposed) return multiply_few(rows, columns, depth, a, b, c);
-  // Smaller blocks copy more, but a small product must still make several tasks.
-  const bool small = rows * columns < 4 * TASK_ROWS * TASK_COLUMNS;
-  const Index height = even_part(rows, TASK_ROWS / (small ? 2 : 1), TILE_ROWS);
-  const Index width = even_part(columns, TASK_COLUMNS / (small ? 2 : 1), PANEL);
-  const Index slab = even_part(depth, TASK_DEPTH, LINE), down = (rows + height - 1) / height;
+  const Index width = even_part(columns, TASK_COLUMNS, PANEL), across = parts_of(columns, width);
+  const Index tallest = std::clamp(parts_of(rows * across, FEWEST_TASKS), FEWEST_ROWS, TASK_ROWS);
+  const Index height = even_part(rows, tallest, TILE_ROWS), down = parts_of(rows, height);
+  const Index slab = even_part(depth, SLAB, LINE);
 
-  parallel(down * ((columns + width - 1) / width), [&](Index task) {
-    static thread_local Scratch scratch[3];
-    const Index top = task % down * height, m = std::min(height, rows - top);
+  parallel(down * across, [&](Index task) {
+    static thread_local Scratch scratch[2];
+    const Index top = task % down * height, bottom = std::min(top + height, rows);
     const Index left = task / down * width, n = std::min(width, columns - left);
-    const Index stride = round_up(a_transposed ? m : slab, LINE) | LINE;
-    const Rows a_copy{scratch[0].floats((a_transposed ? slab : m) * stride), stride};
-    const Rows b_copy{scratch[1].floats(slab * PANEL), PANEL};
-    const Panels sums{scratch[2].floats(m * width), m};
-
-    const auto part_of_b = [&](Index k, Index j) -> Upcoming {
-      const Index deep = std::min(slab, depth - k), count = std::min(PANEL, n - j);
-      return b_transposed ? Upcoming{b.from(left + j, k), count, deep} : Upcoming{b.from(k, left + j), deep, count};
+    const Rows a_copy{scratch[0].floats(slab * STRIP), STRIP};
+    const Panels b_copy{scratch[1].floats(slab * width), slab};
+    const auto strip_of_a = [&](Index i, Index k) -> Upcoming {
+      const Index m = std::min(STRIP, bottom - i), deep = std::min(slab, depth - k);
+      return a_transposed ? Upcoming{a.from(k, i), deep, m} : Upcoming{a.from(i, k), m, deep};
     };
 
     for (Index k = 0; k < depth; k += slab) {
       const Index deep = std::min(slab, depth - k);
-      if (a_transposed) copy_rows(deep, m, a.from(k, top), a_copy);
-      else copy_rows(m, deep, a.from(top, k), a_copy);
-      for_panels(0, n, [&](Index j, Index count) {
-        const Upcoming part = part_of_b(k, j);
-        (b_transposed ? copy_transposed : copy_rows)(part.rows, part.columns, part.matrix, b_copy);
-        product(m, round_up(count, LINE), deep, a_transposed ? a_copy.transposed() : a_copy, b_copy, k ? ADD : SET,
-                sums.from(j), j + PANEL < n ? part_of_b(k, j + PANEL) : part_of_b(k + slab, 0));
-      });
+      copy_to_panels(deep, n, b_transposed ? b.from(left, k) : b.from(k, left), b_transposed, b_copy);
+      for (Index i = top; i < bottom; i += STRIP) {
+        const Index m = std::min(STRIP, bottom - i);
+        for (Index t = 0; a_transposed && t < deep; t++) copy_padded(a[k + t] + i, m, a_copy[t]);
+        const Strided strip = a_transposed ? a_copy.transposed() : a.from(i, k);
+        Upcoming next = i + STRIP < bottom ? strip_of_a(i + STRIP, k) : strip_of_a(top, k + slab);
+        for (Index row = 0; row < m; row += TILE_ROWS)
+          for_panels(0, n, [&](Index j, Index count) {
+            product(std::min<Index>(TILE_ROWS, m - row), count, deep, strip.from(row, 0), b_copy.from(j), k ? ADD : SET,
+                    c.from(i + row, left + j), &next);
+          });
+      }
     }
-    for (Index i = 0; i < m; i++)
-      for_vectors(n, [&](Index j, Index count) { store(c[top + i] + left + j, load(sums.from(j)[i]), count); });
   });
 }
 

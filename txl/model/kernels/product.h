@@ -42,9 +42,12 @@ struct Upcoming {
 
 // One tile of c, summed in registers.
 template <int ROWS, int VECTORS>
-void tile(Index depth, Strided a, Rows b, Write write, Rows c, Upcoming* upcoming) {
+void tile(Index depth, Strided a, Rows b, Write write, Rows c, Index last_lanes, Upcoming* upcoming) {
   Floats sums[ROWS][VECTORS] = {};
   Upcoming next = *upcoming;
+#pragma GCC unroll 8
+  for (int i = 0; i < ROWS; i++)
+    for (int j = 0; j < VECTORS * LANES; j += LINE) __builtin_prefetch(c[i] + j, 1);
   for (Index k = 0; k < depth; k++) {
     if (k % 2 == 0) next.fetch_line();
     Floats right[VECTORS];
@@ -61,8 +64,10 @@ void tile(Index depth, Strided a, Rows b, Write write, Rows c, Upcoming* upcomin
 #pragma GCC unroll 8
   for (int i = 0; i < ROWS; i++)
 #pragma GCC unroll 8
-    for (int v = 0; v < VECTORS; v++)
-      store(c[i] + v * LANES, write == ADD ? sums[i][v] + load(c[i] + v * LANES) : sums[i][v]);
+    for (int v = 0; v < VECTORS; v++) {
+      const Index lanes = v == VECTORS - 1 ? last_lanes : LANES;
+      store(c[i] + v * LANES, write == ADD ? sums[i][v] + load(c[i] + v * LANES, lanes) : sums[i][v], lanes);
+    }
 }
 
 // The largest tile that fits in what is left.
@@ -75,18 +80,21 @@ inline ALWAYS_INLINE void fitting_tile(Index rows, Index vectors, Arguments... a
   tile<ROWS, VECTORS>(arguments...);
 }
 
-// c[rows, columns] = or += a[rows, depth] b[depth, columns], where columns is a multiple of LINE.
-// b should fit the cache.
+// c[rows, columns] = or += a[rows, depth] b[depth, columns], where b fits the cache and is padded to whole lines.
 __attribute__((noinline)) inline void product(Index rows, Index columns, Index depth, Strided a, Rows b, Write write,
-                                              Rows c, Upcoming upcoming) {
-  for (Index j = 0; j < columns; j += TILE_VECTORS * LANES)
+                                              Rows c, Upcoming* upcoming) {
+  for (Index j = 0; j < columns; j += TILE_VECTORS * LANES) {
+    const Index count = std::min(columns - j, TILE_VECTORS * LANES), vectors = (count + LANES - 1) / LANES;
     for (Index i = 0; i < rows; i += TILE_ROWS)
-      fitting_tile(rows - i, (columns - j) / LANES, depth, a.from(i, 0), b.from(0, j), write, c.from(i, j), &upcoming);
+      fitting_tile(rows - i, vectors, depth, a.from(i, 0), b.from(0, j), write, c.from(i, j),
+                   count - (vectors - 1) * LANES, upcoming);
+  }
 }
 
 // The same, where the next b follows this one in memory.
 inline void product(Index rows, Index columns, Index depth, Strided a, Rows b, Write write, Rows c) {
-  product(rows, columns, depth, a, b, write, c, {b.from(depth), depth, b.stride});
+  Upcoming next{b.from(depth), depth, b.stride};
+  product(rows, columns, depth, a, b, write, c, &next);
 }
 
 // A matrix [depth, columns], stored as [columns / PANEL, depth, PANEL].
@@ -118,7 +126,7 @@ inline void transpose(Index rows, Index columns, Rows from, Rows to) {
       Floats square[LANES], next[LANES];
 #pragma GCC unroll 16
       for (Index k = 0; k < LANES; k++) square[k] = load(from[i + k] + j);
-      // Interleaving the two halves log2(LANES) times transposes a square.
+    // Interleaving the two halves log2(LANES) times transposes a square.
 #pragma GCC unroll 4
       for (Index round = 1; round < LANES; round *= 2) {
 #pragma GCC unroll 16

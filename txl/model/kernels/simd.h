@@ -38,7 +38,8 @@ inline ALWAYS_INLINE Floats load(const float* from, Index count = LANES, float r
 #ifdef __AVX512F__
   else x = _mm512_mask_loadu_ps(x, (1 << count) - 1, from);
 #else
-  else for (Index lane = 0; lane < count; lane++) x[lane] = from[lane];
+  else
+    for (Index lane = 0; lane < count; lane++) x[lane] = from[lane];
 #endif
   return x;
 }
@@ -48,7 +49,8 @@ inline ALWAYS_INLINE void store(float* to, Floats x, Index count = LANES) {
 #ifdef __AVX512F__
   else _mm512_mask_storeu_ps(to, (1 << count) - 1, x);
 #else
-  else for (Index lane = 0; lane < count; lane++) to[lane] = x[lane];
+  else
+    for (Index lane = 0; lane < count; lane++) to[lane] = x[lane];
 #endif
 }
 
@@ -62,7 +64,8 @@ inline ALWAYS_INLINE void for_vectors(Index n, Body body) {
 
 // Copies n floats, and zeros up to a whole line.
 inline void copy_padded(const float* from, Index n, float* to) {
-  for (Index i = 0; i < round_up(n, LINE); i += LANES) store(to + i, load(from + i, std::clamp<Index>(n - i, 0, LANES)));
+  for (Index i = 0; i < round_up(n, LINE); i += LANES)
+    store(to + i, load(from + i, std::clamp<Index>(n - i, 0, LANES)));
 }
 
 template <class Join>
@@ -74,8 +77,12 @@ inline float fold(Floats x, Join join) {
     for (Index lane = 0; lane < half; lane++) lanes[lane] = join(lanes[lane], lanes[lane + half]);
   return lanes[0];
 }
-inline float sum_of(Floats x) { return fold(x, [](float a, float b) { return a + b; }); }
-inline float max_of(Floats x) { return fold(x, [](float a, float b) { return a > b ? a : b; }); }
+inline float sum_of(Floats x) {
+  return fold(x, [](float a, float b) { return a + b; });
+}
+inline float max_of(Floats x) {
+  return fold(x, [](float a, float b) { return a > b ? a : b; });
+}
 
 // a[first], b[first], a[first + 1], b[first + 1], ...
 inline ALWAYS_INLINE Floats interleave(Floats a, Floats b, Index first) {

@@ -12,7 +12,9 @@ float log_total(const float* logits, const float* bias, Index V) {
   double total = 0;
   for (Index begin = 0; begin < V; begin += PIECE) {
     const Index count = std::min(PIECE, V - begin);
-    const auto biased = [&](Index i, Index n) { return load(logits + begin + i, n, -INFINITY) + load(bias + begin + i, n); };
+    const auto biased = [&](Index i, Index n) {
+      return load(logits + begin + i, n, -INFINITY) + load(bias + begin + i, n);
+    };
     Floats highest = splat(shift), sum{};
     for_vectors(count, [&](Index i, Index n) { highest = larger(biased(i, n), highest); });
     const float new_shift = max_of(highest);

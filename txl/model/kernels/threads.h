@@ -26,7 +26,9 @@ class Pool {
  public:
   static Pool& shared() {
     static Pool* pool = new Pool;  // never freed: its threads outlive static destructors
-    return *pool;
+    // A forked child has none of those threads, and may have their locks.
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { pool = nullptr; });
+    return *(pool ? pool : pool = new Pool);
   }
 
   void run(Index count, void (*task)(void*, Index), void* context) {
