@@ -202,7 +202,8 @@ def test_saves_follow_validations_steps_and_the_clock(tmp_path, settings, steps)
     assert set(column(run, "tokens", "valid")) == {24} and column(run, "tokens", "test") == [40]
 
 
-def test_the_closing_test_uses_the_best_checkpoint_and_a_useless_model_gets_a_warning(tmp_path, caplog):
+@pytest.mark.parametrize("mode", ["pynative", "graph"])
+def test_the_closing_test_uses_the_best_checkpoint_and_a_useless_model_gets_a_warning(tmp_path, caplog, mode):
     def ruin(run_context):
         model = run_context.original_args().network.model
         txl.load_state(model, {name: 30 * value for name, value in model.weights.state().items()})
@@ -210,9 +211,9 @@ def test_the_closing_test_uses_the_best_checkpoint_and_a_useless_model_gets_a_wa
     settings = {"eval_interval": 2, "scheduler": "constant"}
     early = txl.train(tiny_run(tmp_path / "early", max_step=2, **settings))
     caplog.clear()
-    late = txl.train(tiny_run(tmp_path / "late", **settings), callbacks=[At(3, ruin)])
+    late = txl.train(tiny_run(tmp_path / "late", mode=mode, **settings), callbacks=[At(3, ruin)])
 
-    assert late.test.loss == early.test.loss
+    assert late.test.loss == pytest.approx(early.test.loss, abs=1e-5)
     assert "no better than symbol frequencies" in caplog.text
 
 
