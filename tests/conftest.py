@@ -2,7 +2,11 @@ from pathlib import Path
 
 import pytest
 
+from txl.runtime import quiet_framework
+
 ROOT = Path(__file__).resolve().parent.parent
+
+quiet_framework()  # before any test module imports MindSpore
 
 
 @pytest.fixture(scope="session")
