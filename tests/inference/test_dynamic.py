@@ -35,7 +35,7 @@ def test_each_segment_is_scored_with_weights_that_only_earlier_segments_have_mov
     model, ids = load(path), split_ids(path)
     (tmp_path / "corpus/train.txt").write_text("abacabadabra")
     settings = Architecture.arguments(model.config, len(model.vocabulary))
-    trained, (lr, decay, eps) = model.network.weights.state(), (0.03, 0.3, 0.01 if rule == "rms" else None)
+    trained, (lr, decay, eps) = model.network.weights.state(), (0.03, 0.3, 0.5 if rule == "rms" else None)
     options = {"dynamic_lr": lr, "dynamic_rule": rule, "dynamic_decay": decay, "dynamic_eps": eps}
 
     model.evaluate(batch_size=1, max_eval_steps=3, token_losses=tmp_path / "losses.tsv", **options)
@@ -49,7 +49,7 @@ def test_each_segment_is_scored_with_weights_that_only_earlier_segments_have_mov
         first, second = gradients(trained, text[:7]), gradients(trained, text[6:])
         rms = {name: np.sqrt((first[name] ** 2 + second[name] ** 2) / 2) for name in trained}
         mean = np.concatenate([part.ravel() for part in rms.values()]).mean()
-        gain, pull = {name: 1 / (rms[name] + eps) for name in rms}, {name: rms[name] / mean for name in rms}
+        gain, pull = {name: 1 / (rms[name] + eps * mean) for name in rms}, {name: rms[name] / mean for name in rms}
     state, expected = trained, []
     for text in (ids[0:7], ids[6:13], ids[12:19]):
         expected += reference_losses(settings, state, text[None])[0].tolist()

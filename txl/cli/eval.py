@@ -7,7 +7,7 @@ examples:
   txl eval --ckpt_path runs/tiny
   txl eval --ckpt_path runs/enwik8 --split all --tgt_len 80 --mem_len 2100 --clamp_len 820 --same_length
   txl eval --ckpt_path runs/tiny --mem_len 0,32,128,512 --plot context.png
-  txl eval --ckpt_path runs/tiny --batch_size 1 --dynamic_lr 1e-5,3e-5,1e-4
+  txl eval --ckpt_path runs/tiny --dynamic_lr 1e-4,3e-4,1e-3
 """
 
 import argparse
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     dynamic.add_argument("--dynamic_lr", type=_list_of(float), default=[], metavar="X,X", help=rates)
     dynamic.add_argument("--dynamic_rule", choices=("rms", "sgd"), help="rms reads training text too [rms]")
     dynamic.add_argument("--dynamic_decay", type=float, metavar="X", help="pull towards the trained weights [0]")
-    dynamic.add_argument("--dynamic_eps", type=float, metavar="X", help="added to each gradient's rms [1e-5]")
+    dynamic.add_argument("--dynamic_eps", type=float, metavar="X", help="floor under each rms, in means of all [1]")
     add_device_flags(parser)
 
 

@@ -2,7 +2,7 @@
 
 Each segment is scored, and only then does its gradient move a copy of the weights:
 
-    w <- w - lr * gradient / (rms + eps) + decay * (trained w - w) * rms / mean(rms)
+    w <- w - lr * gradient / (rms + eps * mean(rms)) + decay * (trained w - w) * rms / mean(rms)
 
 `rms` is each weight's root mean square gradient on training text. The rule `sgd` has neither factor of it.
 """
@@ -25,7 +25,7 @@ from txl.model.transformer import MemTransformerLM
 
 RULES = ("rms", "sgd")
 RMS_SEGMENTS = 100  # of each stream of the training split
-RMS_EPS = 1e-5
+RMS_EPS = 1.0  # much less, and a weight that the training sample hardly used takes steps that wreck the model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class DynamicReader(BaseReader):
         else:
             rms = self._gradient_rms(training)
             mean = sum(part.sum(dtype=np.float64) for part in rms) / sum(part.size for part in rms)
-            gains, pulls = [1 / (part + (dynamic.eps or RMS_EPS)) for part in rms], [part / mean for part in rms]
+            gains, pulls = [1 / (part + (dynamic.eps or RMS_EPS) * mean) for part in rms], [part / mean for part in rms]
         # A pull above 1 would overshoot the trained weight.
         pulls = [np.minimum(dynamic.decay * pull, 1) for pull in pulls] if dynamic.decay else []
         self._update = _Update(self._backward.weights, gains, pulls)
