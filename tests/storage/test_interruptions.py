@@ -1,10 +1,12 @@
 """Real training processes, broken off in every way, against a run that was left alone."""
 
+import io
 import multiprocessing
 import random
 import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from tests.conftest import ROOT
 from tests.helpers import tiny_run
 from tests.storage.samples import snapshot
 from tests.storage.victim import train_until_killed_in_a_save
+from txl.cli.main import main
 from txl.storage import open_checkpoint, open_run, read_metrics
 
 # An epoch is 9 steps. Everything that a step hands to the next is in use: dropout, memory, Adam, and the decays.
@@ -26,13 +29,18 @@ def arguments(settings):
     return [f"--{name}={value}" for name, value in settings.items() if value is not None]
 
 
-def command(settings, *blow):
-    """Run `txl train`, struck by a (signal, step, delay) if given, and check how it ends."""
-    program = ["-m", "tests.storage.victim", *(f"{part:g}" for part in blow)] if blow else ["train.py"]
-    result = subprocess.run(
-        [sys.executable, *program, *arguments(settings)], cwd=ROOT, capture_output=True, text=True, timeout=900
-    )
-    assert result.returncode == (STATUS[blow[0]] if blow else 0), result.stdout[-2000:] + result.stderr
+def command(settings):
+    """The output of `txl train`, run in this process to save a start."""
+    with redirect_stdout(io.StringIO()) as output:
+        assert main(["train", *arguments(settings)]) == 0
+    return output.getvalue()
+
+
+def struck(settings, number, step, delay):
+    """The output of a `txl train` process that gets a signal `delay` after `step`."""
+    line = [sys.executable, "-m", "tests.storage.victim", str(int(number)), str(step), str(delay), *arguments(settings)]
+    result = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert result.returncode == STATUS[number], result.stdout[-2000:] + result.stderr
     assert "Traceback" not in result.stderr
     return result.stdout
 
@@ -64,7 +72,7 @@ def break_off(settings, draw, stop_step, blows):
     command({**settings, "stop_step": stop_step})
     saved = stop_step
     for number, step in [*blows, (None, None)]:
-        output = command(settings, *((number, step, draw.uniform(0, 0.05)) if number else ()))
+        output = struck(settings, number, step, draw.uniform(0, 0.05)) if number else command(settings)
         assert f"Resuming from step {saved}\n" in output
         with open_run(settings["train_url"]) as run:
             saved, logged = run.latest().step, run.rows()[-1]["step"]
@@ -119,7 +127,7 @@ def test_a_new_machine_resumes_a_preempted_run_on_s3_exactly(tmp_path, unbroken,
     s3.pipe({f"{bucket}/data/{name}": content for name, content in snapshot(settings["datadir"]).items()})
     settings |= {"datadir": None, "data_url": f"s3://{bucket}/data", "train_url": f"s3://key:hush-hush@{bucket}/run"}
 
-    output = command(settings, signal.SIGTERM, 7, 0)
+    output = struck(settings, signal.SIGTERM, 7, 0)
     stopped = read_metrics(settings["train_url"])[-1]["step"]
     machine()
     output += command(settings)

@@ -1,5 +1,6 @@
 import itertools
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -159,6 +160,19 @@ def test_a_link_cut_at_any_request_leaves_the_store_a_whole_run(memory_url, stor
             found.append(identity(latest))
     assert found == sorted(found), "a later cut must never leave an earlier run"
     assert set(found) == set(saves)
+
+
+def test_a_folder_that_vanishes_under_an_upload_does_not_fail_it(memory_url, monkeypatch):
+    scandir = os.scandir
+
+    def racing(path):
+        if threading.current_thread() is not threading.main_thread() and "step-" in str(path):
+            raise FileNotFoundError(path)  # as when the trainer prunes it just then
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", racing)
+    train(memory_url, {1: None})
+    assert stored_steps(memory_url) == [1]
 
 
 def test_a_failed_request_is_tried_again(memory_url, store, machine, caplog):

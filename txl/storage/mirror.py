@@ -1,8 +1,10 @@
 """A remote run: pulled into a local copy at the start, and kept equal to that copy by a background thread."""
 
 import logging
+import os
 import threading
 import uuid
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -131,7 +133,7 @@ class Mirror:
         self._send_loose([self.folder / METRICS, self.folder / "config.yaml"])
         for name in names:
             self._send_checkpoint(name)
-        self._send_loose(sorted(self.folder.rglob("*")))
+        self._send_loose(self._loose_files())
         stale = [name for name in newest_first(self.remote.names(CHECKPOINTS)) if names and name not in names]
         for name in stale:
             self._check_owner()
@@ -142,11 +144,15 @@ class Mirror:
         if self.remote.read(OWNER) not in (self._token, None):
             raise TakenOverError(f"Another run has taken over {self.remote}, so this one no longer uploads.")
 
-    def _send_loose(self, paths: list[Path]) -> None:
+    def _loose_files(self) -> Iterator[Path]:
+        """The log, the events and the like. It never enters checkpoints/, where a prune may be under way."""
+        for folder, subfolders, files in os.walk(self.folder):
+            subfolders[:] = [name for name in subfolders if name[0] != "." and name not in (CHECKPOINTS, SET_ASIDE)]
+            yield from (Path(folder, name) for name in sorted(files) if name[0] != ".")
+
+    def _send_loose(self, paths: Iterable[Path]) -> None:
         for path in paths:
             name = path.relative_to(self.folder)
-            if name.parts[0] in (CHECKPOINTS, SET_ASIDE) or any(part.startswith(".") for part in name.parts):
-                continue
             if path.is_file() and self._sent.get(path) != (stamp := (path.stat().st_size, path.stat().st_mtime_ns)):
                 self.remote.upload(path.read_bytes(), name.as_posix())  # as bytes, since the file may be growing
                 self._sent[path] = stamp
