@@ -42,6 +42,7 @@ CONDITIONAL = {
     "max_device_memory": ("30GB", {"device_target": "CPU"}, {}),
     "jit_level": ("O1", {"mode": "pynative"}, {}),
     "compile_cache": (True, {"mode": "pynative"}, {}),
+    "recompute": (True, {"mode": "pynative"}, {}),
 }
 
 

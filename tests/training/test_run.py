@@ -281,7 +281,7 @@ def test_on_a_terminal_there_is_a_bar_no_framework_noise_and_no_stray_file(tmp_p
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(r"\d/4 \[\d\d:\d\d<\d\d:\d\d", shown.decode()) and b"WARNING" not in shown
     assert not list((tmp_path / "empty").iterdir())
-    assert any("MatMul" in path.read_text(errors="ignore") for path in (tmp_path / "run/profile").rglob("*.csv"))
+    assert any("ReduceSum" in path.read_text(errors="ignore") for path in (tmp_path / "run/profile").rglob("*.csv"))
 
 
 @pytest.mark.setting("stop_deadline")
