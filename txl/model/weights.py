@@ -51,19 +51,24 @@ class Weights:
     def pieces(self) -> list[Piece]:
         return list(self._pieces.values())
 
-    def join(self, values: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        """One array for each piece -> one for each stored tensor."""
-        state = {name: np.empty(shape, np.float32) for name, shape in self.architecture.shapes().items()}
+    def join(self, values: Sequence[np.ndarray], *, copy: bool = True) -> dict[str, np.ndarray]:
+        """One array for each piece -> one for each stored tensor. Without `copy`, a whole piece is passed on itself."""
+        shapes = self.architecture.shapes()
+        state = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
         for piece, value in zip(self.pieces, values, strict=True):
-            state[piece.name][piece.rows] = value
+            if not copy and value.shape == tuple(shapes[piece.name]):
+                state[piece.name] = value
+            else:
+                state[piece.name][piece.rows] = value
         return state
 
     def split(self, state: State) -> list[np.ndarray]:
         """One array for each stored tensor -> one for each piece."""
         return [np.ascontiguousarray(state[piece.name][piece.rows]) for piece in self.pieces]
 
-    def state(self) -> dict[str, np.ndarray]:
-        return self.join([piece.parameter.asnumpy() for piece in self.pieces])
+    def state(self, *, copy: bool = True) -> dict[str, np.ndarray]:
+        """Without `copy` the arrays may be the Parameters' own memory, and hold only until the next step."""
+        return self.join([piece.parameter.asnumpy() for piece in self.pieces], copy=copy)
 
     def load(self, state: State) -> None:
         for piece, value in zip(self.pieces, self.split(checked_state(self.architecture, state)), strict=True):

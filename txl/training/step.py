@@ -1,5 +1,7 @@
 """The compiled training step: forward, backward, all-reduce, clipping and the update."""
 
+import ctypes
+
 import mindspore as ms
 from mindspore import ParameterTuple, Tensor, nn, ops
 
@@ -14,7 +16,19 @@ from txl.training.parallel import Shards, SumOverRanks
 from txl.training.precision import LossScale, OverflowFlag
 
 
-class TrainStep(nn.Cell):
+class LargeGraph(nn.Cell):
+    """Compiling one frees hundreds of megabytes, which glibc would keep and MindSpore's own allocator cannot use."""
+
+    trimmed = False
+
+    def compile(self, *inputs: object, **named: object) -> None:
+        super().compile(*inputs, **named)
+        if not self.trimmed and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)
+        self.trimmed = True
+
+
+class TrainStep(LargeGraph):
     """One update from one chunk. Memory goes in and comes out as a value, and stays on the device."""
 
     def __init__(self, model: MemTransformerLM, config: Config, runtime: Runtime) -> None:
@@ -48,7 +62,7 @@ class Loss(nn.Cell):
         return loss * self.scale, loss, memory
 
 
-class Backward(nn.Cell):
+class Backward(LargeGraph):
     """A chunk's share of the step's sums: the loss, an overflow count, and then each piece's scaled gradient."""
 
     def __init__(self, model: MemTransformerLM, config: Config, runtime: Runtime, loss_scale: LossScale) -> None:

@@ -42,13 +42,15 @@ class Pool {
       pthread_mutex_unlock(&sleep_);
     }
     work();
-    while (unfinished_ > 0) sched_yield();
+    // The last tasks usually end at once, and on a busy machine a yield would give the core away for milliseconds.
+    for (Index looks = 0; unfinished_ > 0; looks++)
+      if (looks > LOOKS_BEFORE_YIELD) sched_yield();
     pthread_mutex_unlock(&one_caller_);
   }
 
  private:
   // A waiting thread yields its core, which MindSpore's own threads may want, and soon sleeps.
-  static constexpr int YIELDS_BEFORE_SLEEP = 200;
+  static constexpr int YIELDS_BEFORE_SLEEP = 200, LOOKS_BEFORE_YIELD = 200000;
 
   Pool() {
     cpu_set_t allowed;
