@@ -43,6 +43,6 @@ JOBS = {
         "evaluate", BASE | TEST | dict(batch_size=10), dict(native=20, graph=6, peer=2), dict(native=8, graph=1)
     ),
     "generate": Job(
-        "generate", BASE | TEST | dict(batch_size=1), dict(native=1000, graph=300, peer=20), dict(native=15, graph=1)
+        "generate", BASE | TEST | dict(batch_size=1), dict(native=600, graph=200, peer=12), dict(native=15, graph=1)
     ),
 }

@@ -26,10 +26,10 @@ def parse() -> argparse.Namespace:
         "--wt103", type=Path, help="WikiText-103's folder; dict.txt may stand in for the training split"
     )
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="who runs the jobs")
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each side takes at each job")
+    parser.add_argument("--rounds", type=int, help="turns for each side; default: 1 in training, 2 in inference")
     args = parser.parse_args()
     args.names = args.names or [*JOBS, *CHECKS]
-    if args.rounds < 1:
+    if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
     for name in args.names:
         if name not in JOBS and name not in CHECKS:
@@ -42,11 +42,11 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def compare(bench: Bench, name: str, job: Job, sides: list[str], rounds: int, product_rate: float) -> bool:
+def compare(bench: Bench, name: str, job: Job, sides: list[str], rounds: int | None, product_rate: float) -> bool:
     """The sides take turns, so that a change in the machine's speed touches them all."""
     rates: dict[str, list[float]] = {side: [] for side in sides}
     peaks = dict.fromkeys(sides, 0)
-    for side in sides * rounds:
+    for side in sides * (rounds or (1 if job.kind == "train" else 2)):  # a training run gives a sample each step
         result = bench.measure(job, side)
         rates[side] += result.rates
         peaks[side] = max(peaks[side], result.peak_bytes)

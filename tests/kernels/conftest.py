@@ -4,7 +4,7 @@ from txl.model.kernels.library import BuildError, build, compiler
 
 
 @pytest.fixture(scope="session")
-def library(private_cache):
+def library(private_environment):
     """Only a missing compiler is a reason to skip: a build that fails is a failure."""
     try:
         compiler()

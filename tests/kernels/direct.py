@@ -10,12 +10,14 @@ import sys
 
 import numpy as np
 
+from txl.model.kernels.library import load
+
 SITE = 1234567891
 
 
 class Library:
     def __init__(self, path):
-        self.library, self.digest = ctypes.CDLL(str(path)), hashlib.sha256()
+        self.library, self.digest = load(path), hashlib.sha256()
 
     def __call__(self, name, inputs, *shapes):
         outputs = [np.full(shape, np.nan, np.float32) for shape in shapes]

@@ -33,9 +33,10 @@ def test_results_do_not_depend_on_the_thread_count(library):
 @pytest.mark.parametrize("limit", ["os.environ['OMP_NUM_THREADS'] = '1'", "os.sched_setaffinity(0, [min(cores)])", ""])
 def test_threads_follow_affinity_and_omp_num_threads(library, limit):
     program = f"""
-import os
+import ctypes, os
 from tests.kernels.direct import Library, np
 os.environ.pop('OMP_NUM_THREADS', None)
+ctypes.CDLL(None).setenv(b'OMP_NUM_THREADS', b'1', 1)  # as MindSpore does, which must not count
 cores = os.sched_getaffinity(0)
 {limit}
 before = len(os.listdir('/proc/self/task'))

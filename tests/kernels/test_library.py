@@ -25,7 +25,7 @@ def no_compiler(request, monkeypatch, tmp_path):
 
 @pytest.fixture
 def tiny_sources(library, monkeypatch, tmp_path):
-    (tmp_path / "library.cc").write_text("int one() { return 1; }")
+    (tmp_path / "library.cc").write_text('extern "C" __attribute__((visibility("default"))) void limit_threads(int) {}')
     monkeypatch.setattr(module, "SOURCES", tmp_path)
     monkeypatch.setenv("TXL_CACHE", str(tmp_path / "a cache"))
     return tmp_path

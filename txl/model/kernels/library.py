@@ -64,10 +64,17 @@ def build(flags: Sequence[str] = ("-march=native",)) -> Path:
         if not library.exists():
             _compile(command, library)
         if not any(flag.startswith("-fsanitize") for flag in flags):  # those load only into a prepared process
-            ctypes.CDLL(str(library))
+            load(library)
     except OSError as error:
         raise BuildError(f"the kernels cannot be stored or loaded ({error}). {CACHE_REMEDY}") from error
     return library
+
+
+def load(library: Path) -> ctypes.CDLL:
+    """Load it, with the user's limit on threads. MindSpore then finds this same copy."""
+    loaded, asked = ctypes.CDLL(str(library)), os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    loaded.limit_threads(int(asked) if asked.isdecimal() else 0)
+    return loaded
 
 
 def _compile(command: list[str], library: Path) -> None:

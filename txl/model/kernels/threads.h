@@ -22,6 +22,10 @@ struct FlushDenormals {
 #endif
 };
 
+// Python passes on the user's OMP_NUM_THREADS, since MindSpore sets that variable to half the cores for C code.
+static int most_threads = 0;
+extern "C" __attribute__((visibility("default"))) void limit_threads(int count) { most_threads = count; }
+
 class Pool {
  public:
   static Pool& shared() {
@@ -55,8 +59,7 @@ class Pool {
   Pool() {
     cpu_set_t allowed;
     int threads = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-    const char* asked = std::getenv("OMP_NUM_THREADS");
-    if (asked && std::atoi(asked) > 0) threads = std::min(threads, std::atoi(asked));
+    if (most_threads > 0) threads = std::min(threads, most_threads);
     for (pthread_t thread; threads > 1; threads--)
       if (pthread_create(&thread, nullptr, serve, this) == 0) pthread_detach(thread);
   }
