@@ -51,12 +51,25 @@ def journal(run: Run | None, step: int, tensorboard: bool) -> Iterator[Record]:
 
 def _open_tensorboard(run: Run, step: int) -> Any:
     try:
-        from tensorboardX import SummaryWriter
+        with _hidden("torch"):  # tensorboardX would load it, at a cost of 450 MB, only to recognise its tensors
+            from tensorboardX import SummaryWriter
     except (ImportError, TypeError):  # an old protobuf fails it with a TypeError
         logger.warning("No TensorBoard events are written: tensorboardX is missing. Run: pip install tensorboardX")
         return None
     # The suffix keeps a quick restart from reusing a file's name; purge_step hides what a dead run logged later.
     return SummaryWriter(str(run.tensorboard_path), purge_step=step + 1, flush_secs=30, filename_suffix=f".{step}")
+
+
+@contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """Importing `module` fails inside, unless it is loaded already."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(module, None)
+    try:
+        yield
+    finally:
+        if modules[module] is None:
+            del modules[module]
 
 
 @contextmanager

@@ -39,12 +39,12 @@ class Save(Callback):
         if self._mark() == self._saved:
             return
         trainer.settle()
-        state = trainer.state()
+        state = trainer.state(copy=False)
         if self.run is not None:
             self.run.save(
                 config=trainer.config,
                 vocabulary=self.vocabulary,
-                weights=trainer.model.weights.state(),
+                weights=trainer.model.weights.state(copy=False),
                 step=trainer.progress.step,
                 progress=asdict(trainer.progress),
                 state=state,

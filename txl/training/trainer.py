@@ -81,13 +81,15 @@ class Trainer:
             if progress.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
                 raise _diverged(f"Step {step} is the {MOST_SKIPS_IN_A_ROW}th in a row to overflow.")
 
-    def state(self) -> dict[str, np.ndarray]:
+    def state(self, *, copy: bool = True) -> dict[str, np.ndarray]:
         """All that a resumed run needs besides weights and progress, whatever its ranks. Every rank must call this."""
         update = self.step_cell.update
         state = {scalar.name: scalar.asnumpy() for scalar in self._scalars()}
         for slot, parameters in update.optimizer.slots.items():
             values = [parameter.asnumpy() for parameter in parameters]
-            whole = self.model.weights.join(values if update.shards is None else update.shards.wholes_of(values))
+            whole = self.model.weights.join(
+                values if update.shards is None else update.shards.wholes_of(values), copy=copy
+            )
             state.update({f"optimizer.{slot}.{name}": value for name, value in whole.items()})
         numbers = self.feed.stream_numbers.ravel()
         for layer in range(len(self._memories[0])):
