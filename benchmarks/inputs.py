@@ -76,7 +76,8 @@ def product_rate(size: int = 2048) -> float:
     square, seconds = Tensor(np.random.default_rng(0).standard_normal((size, size), np.float32)), []
     library = find_kernels("auto")
     for multiply in [ops.MatMul(), *([operators.matmul(library, transpose=False)] if library else [])]:
-        for _ in range(8):
+        until = time.perf_counter() + 4  # long enough to outlast a slow spell of the machine
+        while time.perf_counter() < until:
             began = time.perf_counter()
             multiply(square, square).asnumpy()
             seconds.append(time.perf_counter() - began)
