@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -101,7 +102,12 @@ class Evaluator:
     ) -> None:
         self.batch_size, self.runtime = batch_size, runtime
         self.stream_numbers = deal(batch_size, runtime.ranks.size)[runtime.ranks.rank]
-        self.reader = reader or Reader(model, span, len(self.stream_numbers))
+        self._build_reader = lambda: reader or Reader(model, span, len(self.stream_numbers))
+
+    @cached_property
+    def reader(self) -> BaseReader:
+        """Made on first use: its cache is large, and a run that stops before a validation never needs it."""
+        return self._build_reader()
 
     def evaluate(
         self,

@@ -99,6 +99,7 @@ class Trainer:
         return state
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
+        assert self._first, "a graph that has run may keep its old scalars"
         update = self.step_cell.update
         for scalar in self._scalars():
             scalar.set_data(Tensor(state[scalar.name]))

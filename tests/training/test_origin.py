@@ -1,0 +1,53 @@
+"""Machines that share no disk."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import txl
+from tests.helpers import tiny_run
+from txl.storage import open_checkpoint
+from txl.training import origin
+
+
+class ThreadRanks:
+    """Two ranks as threads."""
+
+    size = 2
+
+    def __init__(self, rank, table, barrier):
+        self.rank, self.table, self.barrier = rank, table, barrier
+
+    def exchange(self, value):
+        self.table[self.rank] = value
+        self.barrier.wait()
+        values = list(self.table)
+        self.barrier.wait()
+        return values
+
+    def share(self, value):
+        return self.exchange(value)[0]
+
+    def gather(self, array):
+        return np.stack(self.exchange(array))
+
+
+def test_a_rank_that_cannot_see_the_checkpoint_gets_a_whole_copy(tmp_path, monkeypatch):
+    txl.train(tiny_run(tmp_path / "run", stop_step=1))
+    checkpoint, table, barrier = open_checkpoint(tmp_path / "run"), [None, None], threading.Barrier(2, timeout=60)
+    machine, read_manifest = threading.local(), origin.read_manifest
+    monkeypatch.setattr(origin, "read_manifest", lambda folder: read_manifest(machine.sees or folder))
+    monkeypatch.setattr(origin, "COPY_BYTES", 1000)
+
+    def on_rank(rank):
+        machine.sees = tmp_path / "nothing" if rank else None
+        ranks = ThreadRanks(rank, table, barrier)
+        return origin.share_checkpoint(None if rank else checkpoint, ranks, tmp_path / f"scratch{rank}")
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(on_rank, range(2))
+
+    assert first.folder == checkpoint.folder and second.folder.is_relative_to(tmp_path / "scratch1")
+    assert second.verify().progress == checkpoint.progress
+    np.testing.assert_array_equal(second.state()["memory.0"], checkpoint.state()["memory.0"])
