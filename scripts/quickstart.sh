@@ -23,7 +23,7 @@ cat <<NEXT
 What to try next, in $ROOT:
 
   source .venv/bin/activate
-  txl eval --ckpt_path $run --mem_len 256
+  txl eval --ckpt_path $run --mem_len 0,16,64,256
   txl generate --ckpt_path $run --prompt "class " --length 500
   txl train --config text --datadir YOUR_FILE.txt
   txl train --config enwik8 --dry_run
