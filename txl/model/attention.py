@@ -49,7 +49,7 @@ class Attention(nn.Cell):
 
     def remembered(self, memory_BMD: Tensor) -> Tensor:
         """Keys and values of memory. Projecting it apart from the segment spares the gradient with respect to it."""
-        return self.key_value(self.norm(memory_BMD) if self.pre_lnorm else memory_BMD)
+        return self.key_value(self.norm.of_constant(memory_BMD) if self.pre_lnorm else memory_BMD)
 
     def attend_with_memory(self, q_BQF: Tensor, kv_BQ2F: Tensor, memory_BMD: Tensor | None, view: View) -> Tensor:
         kv_BM2F = None if memory_BMD is None else self.remembered(memory_BMD)
@@ -65,7 +65,7 @@ class Attention(nn.Cell):
     def position_heads(self, positions_P: Tensor) -> tuple[Tensor, Tensor | None]:
         r_PF, r_score_PH = self.positions(positions_P)  # type: ignore[misc]
         r_HPE = r_PF.reshape(r_PF.shape[0], self.n_head, -1).transpose(1, 0, 2)
-        return r_HPE, None if r_score_PH is None else ops.expand_dims(r_score_PH.transpose(1, 0), 1)
+        return r_HPE, None if r_score_PH is None else ops.expand_dims(ops.transpose(r_score_PH, (1, 0)), 1)
 
 
 class Attend(nn.Cell):

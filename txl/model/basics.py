@@ -46,9 +46,15 @@ class LayerNorm(nn.Cell):
         super().__init__(auto_prefix=False)
         self.gain, self.bias = weights.take(f"{name}.weight"), weights.take(f"{name}.bias")
         self.normalize = ops.LayerNorm(-1, -1, weights.architecture.layer_norm_eps)
+        self.ones = Tensor(np.ones(self.gain.shape, np.float32))
+        self.zeros = Tensor(np.zeros(self.gain.shape, np.float32))
 
     def construct(self, x: Tensor) -> Tensor:
         return self.normalize(x, self.gain, self.bias)[0]
+
+    def of_constant(self, x: Tensor) -> Tensor:
+        """For an `x` that takes no gradient. MindSpore 2.7's PyNative frees it before the gain's gradient reads it."""
+        return self.normalize(x, self.ones, self.zeros)[0] * self.gain + self.bias
 
 
 class Activate(nn.Cell):
