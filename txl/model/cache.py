@@ -12,10 +12,10 @@ from txl.model.attention import Attention, split_keys_and_values
 from txl.model.kernels import operators
 from txl.model.kernels.operators import LINE, PANEL
 from txl.model.transformer import MemTransformerLM
-from txl.model.view import View, blocked, check_span, encode_distances, farthest_distance, from_end, reach_of
+from txl.model.view import SpanReader, View, blocked, encode_distances, farthest_distance, from_end
 
 
-class Cache(nn.Cell):
+class Cache(SpanReader):
     """Reads segments as `Recurrence` does, and gives the same hidden states, with far less work.
 
     Each layer's keys and values lie in a ring of at least K slots. A window is written at the cursor, over the oldest
@@ -23,13 +23,9 @@ class Cache(nn.Cell):
     """
 
     def __init__(self, model: MemTransformerLM, span: Span, streams: int) -> None:
-        super().__init__(auto_prefix=False)
         architecture = model.architecture
-        check_span(architecture, span)
+        super().__init__(architecture, span)
         self.model = model
-        self.mem_len, self.ext_len, self.reach = span.mem_len, span.ext_len, reach_of(architecture, span)
-        self.zero_memory = architecture.zero_memory and span.mem_len > 0
-        self.reach_1 = Tensor([self.reach], ms.int32)
         kernels = model.backend.kernels if architecture.attn_type == 0 else None
         unit = PANEL if kernels else 1
         self.slots = _round_up(span.mem_len + span.window, unit)
@@ -46,9 +42,7 @@ class Cache(nn.Cell):
     def construct(self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, cursor: Tensor) -> Tensor:
         """The segment's hidden states, [B, T, D]. `position_B` and `length_B` are as in `Recurrence`."""
         query_Q = self.slot_K[: tokens_BQ.shape[1]]
-        history_B = ops.minimum(position_B - self.ext_len, self.mem_len)
-        if self.zero_memory:
-            history_B = ops.maximum(history_B, self.mem_len)
+        history_B = self.history(position_B)
         # A later row of the window appears as a distance beyond the history, and so is hidden.
         distance_QK = ((query_Q + cursor + self.slots).reshape(-1, 1) - self.slot_K) % self.slots
         view: View = {

@@ -2,17 +2,17 @@
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
 from txl.config import Span
 from txl.model.dropout import Dropout
 from txl.model.transformer import MemTransformerLM
-from txl.model.view import View, blocked, check_span, encode_distances, from_end, reach_of
+from txl.model.view import SpanReader, View, blocked, encode_distances, from_end
 
 Memory = tuple[Tensor, ...]  # one [B, M, D] for each layer; empty when mem_len is 0
 
 
-class Recurrence(nn.Cell):
+class Recurrence(SpanReader):
     """Reads one segment on top of memory.
 
     No shape depends on the text. Memory always has M rows, of which a stream's position tells how many are real;
@@ -20,13 +20,9 @@ class Recurrence(nn.Cell):
     """
 
     def __init__(self, model: MemTransformerLM, span: Span) -> None:
-        super().__init__(auto_prefix=False)
         architecture = model.architecture
-        check_span(architecture, span)
+        super().__init__(architecture, span)
         self.model = model
-        self.mem_len, self.ext_len, self.reach = span.mem_len, span.ext_len, reach_of(architecture, span)
-        self.zero_memory = architecture.zero_memory and span.mem_len > 0
-        self.reach_1 = Tensor([self.reach], ms.int32)
         self.query_Q = Tensor(np.arange(span.window, dtype=np.int32))
         self.key_K = Tensor(np.arange(span.mem_len + span.window, dtype=np.int32))
         self.row_M = Tensor(np.arange(span.mem_len, dtype=np.int32)) if span.mem_len else None
@@ -52,9 +48,8 @@ class Recurrence(nn.Cell):
 
         `position_B` counts each stream's tokens before this segment, and `length_B` its real tokens in it.
         """
-        history_B = ops.minimum(position_B - self.ext_len, self.mem_len)
+        history_B = self.history(position_B)
         if self.zero_memory:
-            history_B = ops.maximum(history_B, self.mem_len)
             begun_B11 = ops.cast(position_B > 0, ms.float32).reshape(-1, 1, 1)
             memory = tuple([rows * begun_B11 for rows in memory])
         distance_QK = self.query_Q.reshape(-1, 1) + self.mem_len - self.key_K

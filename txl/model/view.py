@@ -2,8 +2,9 @@
 
 from typing import TypedDict
 
+import mindspore as ms
 import numpy as np
-from mindspore import Tensor, ops
+from mindspore import Tensor, nn, ops
 
 from txl.config import Span
 from txl.errors import InputError
@@ -24,6 +25,21 @@ class View(TypedDict):
     dropout_keys_B: Tensor | None
     cursor: Tensor | None  # the cache's slot for the first query
     lookup_QK: Tensor | None  # in the cache, where each pair's position score lies among the Q * P
+
+
+class SpanReader(nn.Cell):
+    """How far back a pass may look: the same for hidden-state memory and for the cache."""
+
+    def __init__(self, architecture: Architecture, span: Span) -> None:
+        super().__init__(auto_prefix=False)
+        check_span(architecture, span)
+        self.mem_len, self.ext_len, self.reach = span.mem_len, span.ext_len, reach_of(architecture, span)
+        self.zero_memory = architecture.zero_memory and span.mem_len > 0
+        self.reach_1 = Tensor([self.reach], ms.int32)
+
+    def history(self, position_B: Tensor) -> Tensor:
+        history_B = ops.minimum(position_B - self.ext_len, self.mem_len)
+        return ops.maximum(history_B, self.mem_len) if self.zero_memory else history_B
 
 
 def check_span(architecture: Architecture, span: Span) -> None:
