@@ -110,9 +110,11 @@ def check_cached_attention(run, rng):
     P, reach = pick(rng, (64, 256), (2**30, 1, max(M, 1)))
     F, C = H * E, -(-(M + most) // 64) * 64
     r, u, v = floats(rng, (P, F), (H, E), (H, E))
-    rings = [np.zeros((H, B, C // 64, E, 64), np.float32), np.zeros((H, B, C, -(-E // 16) * 16), np.float32)]
-    positions = np.ascontiguousarray(r.reshape(P // 64, 64, H, E).transpose(2, 0, 3, 1))
-    text, first_slot = np.zeros((B, 0, 2 * F)), rng.integers(C)
+    rings = [np.full(shape, np.nan, np.float32) for shape in ((H, B, C // 64, E, 64), (H, B, C, -(-E // 16) * 16))]
+    positions, (filling,) = np.empty((H, P // 64, E, 64), np.float32), floats(rng, (2 * F,))
+    run("FillCache", [filling, r, *rings, positions], (1,))
+    filled = rng.choice((0, M))  # rows of the filling that the first queries see, as with zero_memory
+    text, first_slot = np.tile(filling.astype(np.float64), (B, filled, 1)), rng.integers(C)
     for Q in rng.integers(1, most + 1, 6):
         q, kv = floats(rng, (B, Q, F), (B, Q, 2 * F))
         history = np.minimum(text.shape[1] - 5 * np.arange(B), M).astype(np.int32)

@@ -211,7 +211,7 @@ def test_a_meaningless_model_is_refused(settings, message):
 
 def test_learned_absolute_positions_refuse_a_longer_window():
     model, _ = build({**SMALL, "attn_type": 3, "mem_len": 0})
-    with pytest.raises(txl.InputError, match="6 absolute positions"):
+    with pytest.raises(txl.InputError, match="learns 6 positions"):
         Reader(model, Span(tgt_len=7), 1)
 
 

@@ -7,7 +7,8 @@ from dataclasses import fields
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from txl.config.span import Span, testing_span, training_span, validation_span
+from txl.config.model_checks import check_clusters, check_positions, check_span, is_relative, learns_places
+from txl.config.span import testing_span, training_span, validation_span
 from txl.config.values import shown
 from txl.errors import InputError
 
@@ -29,8 +30,8 @@ CONDITIONS: tuple[tuple[str, str, Callable[[Any], object]], ...] = (
     ("cutoffs div_val", "adaptive", lambda c: c.adaptive),
     ("init_range", "init uniform", lambda c: c.init == "uniform"),
     ("proj_init_std", "div_val above 1, or a d_embed other than d_model", lambda c: _has_projections(c)),
-    ("test_mem_len test_same_length", "attn_type 0 or 1", lambda c: c.attn_type < 2),
-    ("clamp_len test_clamp_len", "attn_type 0, 1 or 2", lambda c: c.attn_type != 3),
+    ("test_mem_len test_same_length", "attn_type 0 or 1", is_relative),
+    ("clamp_len test_clamp_len", "attn_type 0, 1 or 2", lambda c: not learns_places(c)),
     ("untie_r", "attn_type 0", lambda c: c.attn_type == 0),
     ("mom", "optim sgd", lambda c: c.optim == "sgd"),
     ("clip_by", "clip above 0", lambda c: c.clip > 0),
@@ -58,7 +59,9 @@ def idle_settings(values: Any) -> dict[str, str]:
 
 
 def check_combinations(config: Config) -> None:
-    _check_positions(config)
+    check_positions(config)
+    if config.varlen and not is_relative(config):
+        raise InputError(f"attn_type {config.attn_type} has absolute positions, so fixed lengths. Leave varlen off.")
     _check_effects(config)
     _check_clusters(config)
     _check_schedule(config)
@@ -67,18 +70,6 @@ def check_combinations(config: Config) -> None:
         raise InputError("test_mem_len is 0, which leaves same_length nothing to see. Set test_same_length to false.")
     for span_of in (training_span, validation_span, testing_span):
         check_span(config, span_of(config))
-
-
-def check_span(config: Config, span: Span) -> None:
-    """Refuse lengths that this model's positions cannot serve."""
-    if config.attn_type >= 2 and span.mem_len:
-        raise InputError(f"attn_type {config.attn_type} has absolute positions, so no memory. Set mem_len to 0.")
-    rows = config.tgt_len + config.ext_len
-    if config.attn_type == 3 and span.window > rows:
-        raise InputError(
-            f"attn_type 3 learns {rows} positions, too few for segments of {span.tgt_len} with ext_len {span.ext_len}. "
-            f"Evaluate with a tgt_len (test_tgt_len) of at most {rows - span.ext_len}."
-        )
 
 
 def _has_projections(values: Any) -> bool:
@@ -94,40 +85,12 @@ def _check_effects(config: Config) -> None:
             )
 
 
-def _check_positions(config: Config) -> None:
-    if config.attn_type >= 2:
-        check_span(config, Span(tgt_len=config.tgt_len, mem_len=config.mem_len))
-        if config.varlen:
-            raise InputError(
-                f"attn_type {config.attn_type} has absolute positions, so fixed lengths. Leave varlen off."
-            )
-    if config.attn_type in (0, 2) and config.d_model % 2:
-        raise InputError(f"d_model is {config.d_model}. Positions are half sines and half cosines, so it must be even.")
-    if config.attn_type == 3 and config.n_head * config.d_head != config.d_model:
-        raise InputError(
-            f"attn_type 3 adds its positions to the hidden states, so n_head * d_head "
-            f"({config.n_head * config.d_head}) must equal d_model ({config.d_model})."
-        )
-
-
 def _check_clusters(config: Config) -> None:
     if config.adaptive and config.sample_softmax > 0:
         raise InputError("sample_softmax and adaptive are two ways to save on the softmax. Choose one.")
     _check_rising("cutoffs", config.cutoffs)
-    if config.adaptive and not config.cutoffs:
-        return  # the corpus decides the clusters, and they are checked then
-    clusters = len(config.cutoffs) + 1
-    if config.tie_projs and len(config.tie_projs) != clusters:
-        raise InputError(
-            f"tie_projs is {shown(config.tie_projs)}. It needs one value for each cluster, "
-            f"and cutoffs ({shown(config.cutoffs)}) make {clusters}."
-        )
-    width = config.d_embed or config.d_model
-    if width < config.div_val ** (clusters - 1):
-        raise InputError(
-            f"div_val {config.div_val} leaves the last of {clusters} clusters no width, as d_embed is {width}. "
-            "Lower div_val, or give fewer cutoffs."
-        )
+    if config.cutoffs or not config.adaptive:  # else the corpus decides the clusters, and they are checked then
+        check_clusters(config)
 
 
 def _check_schedule(config: Config) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 
 from txl.config.checks import check_combinations
+from txl.config.model_checks import ATTN_TYPES
 from txl.config.setting import Setting, setting
 
 DATASETS = ("demo", "enwik8", "text8", "ptb", "wt2", "wt103", "lm1b", "text")
@@ -41,7 +42,7 @@ class ModelSettings:
     dropatt: float = setting(0.0, "dropout rate of attention probabilities", least=0, below=1)
     pre_lnorm: bool = setting(False, "LayerNorm before each block, not after its residual sum")
     attn_type: int = setting(
-        0, "positions: 0 the paper's, 1 learned relative, 2 absolute, 3 learned absolute", choices=(0, 1, 2, 3)
+        0, "positions: 0 the paper's, 1 learned relative, 2 absolute, 3 learned absolute", choices=tuple(ATTN_TYPES)
     )
     adaptive: bool = setting(False, "adaptive embedding and softmax")
     cutoffs: tuple[int, ...] = setting((), "first id of each tail cluster; unset: the paper's, or by counts", least=1)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from txl.config import Config, load_config
 from txl.config.checks import idle_settings
+from txl.config.model_checks import ATTN_TYPES
 from txl.config.schema import SETTINGS
 from txl.config.values import shown
 from txl.convert.architecture import read_architecture, tail_count, token_count
@@ -66,11 +67,12 @@ def _refuse_contradictions(foreign: Foreign, seen: Settings, claimed: Settings, 
 
 
 def _assumptions(foreign: Foreign, known: Settings) -> Settings:
-    lengths = {"tgt_len": 128, "mem_len": 128 if known["attn_type"] < 2 else 0}
+    has_memory = ATTN_TYPES[known["attn_type"]].relative
+    lengths = {"tgt_len": 128, "mem_len": 128 if has_memory else 0}
     if "r_emb" in foreign.tensors:  # its rows are tgt_len + ext_len + mem_len
         rows = foreign.tensors["r_emb"].shape[1] - known.get("ext_len", 0)
         mem_len = rows - known["tgt_len"] if "tgt_len" in known else known.get("mem_len", rows // 2)
-        lengths["mem_len"] = max(0, mem_len) if known["attn_type"] == 1 else 0
+        lengths["mem_len"] = max(0, mem_len) if has_memory else 0
         lengths["tgt_len"] = max(1, rows - lengths["mem_len"])
     return lengths | {"clamp_len": -1, "same_length": False, "pre_lnorm": False} | foreign.assumed
 

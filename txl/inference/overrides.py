@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from txl.config import Config, Span, check_span, load_config, stated_settings
+from txl.config.model_checks import learns_places
 from txl.config.schema import SETTINGS, DeviceSettings
 from txl.errors import InputError
 
@@ -50,7 +51,7 @@ def with_lengths(config: Config, span: Span, given: Overrides) -> Span:
     changes = {name: given[name] for name in LENGTHS if name in given}
     if changes.get("mem_len") == 0:
         changes.setdefault("same_length", False)
-    if config.attn_type == 3 and changes.get("clamp_len", -1) > 0:
+    if learns_places(config) and changes.get("clamp_len", -1) > 0:
         raise InputError("clamp_len has no effect on attn_type 3, which learns absolute positions. Leave it out.")
     span = replace(span, **changes)
     check_span(config, span)

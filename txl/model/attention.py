@@ -1,15 +1,13 @@
 """Relative multi-head attention over memory and segment (Dai et al. 2019, sections 3.2 and 3.3)."""
 
-from pathlib import Path
-
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
 from txl.model.backend import Backend
 from txl.model.basics import LayerNorm, Linear, Product, Residual
-from txl.model.dropout import Dropout, WithDropout
-from txl.model.kernels import operators
-from txl.model.positions import RELATIVE
+from txl.model.dropout import Dropout
+from txl.model.fused import FusedAttend
+from txl.model.positions import RELATIVE, SinusoidRelative
 from txl.model.view import HIDDEN_SCORE, View
 from txl.model.weights import Weights
 
@@ -34,7 +32,7 @@ class Attention(nn.Cell):
         self.output = Linear(backend, weights.take(f"{name}.o_net.weight"))
         self.norm = LayerNorm(weights, f"{name}.layer_norm")
         self.residual = Residual(weights, f"{name}.o_net", self.norm, backend)
-        kernels = backend.kernels if architecture.attn_type == 0 else None
+        kernels = backend.kernels if relative is SinusoidRelative else None
         self.fused = FusedAttend(weights, name, self.positions, kernels) if kernels else None
 
     def construct(self, x_BQD: Tensor, memory: Tensor | nn.Cell | None, view: View) -> Tensor:
@@ -115,21 +113,6 @@ class Attend(nn.Cell):
         if self.on_card:
             return ops.masked_fill(scores_HBQK, blocked_1BQK, HIDDEN_SCORE)
         return scores_HBQK + ops.cast(blocked_1BQK, ms.float32) * HIDDEN_SCORE
-
-
-class FusedAttend(nn.Cell):
-    """`Attend` for the paper's positions, as one C++ kernel that never stores the scores."""
-
-    def __init__(self, weights: Weights, name: str, positions: nn.Cell, kernels: Path) -> None:
-        super().__init__(auto_prefix=False)
-        self.positions, self.no_memory = positions, Tensor([0.0], ms.float32)
-        self.fused = WithDropout(operators.attention(kernels), weights.architecture.dropatt, f"{name}.probabilities")
-
-    def construct(self, q_BQF: Tensor, kv_BM2F: Tensor | None, kv_BQ2F: Tensor, view: View) -> Tensor:
-        r_PF, _ = self.positions(view["positions_P"])
-        biases = (self.positions.content_bias, self.positions.position_bias)
-        sight = (view["history_B"], view["reach_1"], view["dropout_keys_B"])
-        return self.fused(q_BQF, self.no_memory if kv_BM2F is None else kv_BM2F, kv_BQ2F, r_PF, *biases, *sight)
 
 
 def by_key(by_distance_HBX: Tensor, queries: int, view: View) -> Tensor:

@@ -1,18 +1,18 @@
 """Memory for frozen weights: keys, values and projected positions are computed once, and kept in place."""
 
 from functools import partial
-from pathlib import Path
 
-import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn, ops
+from mindspore import Tensor, nn, ops
 
 from txl.config import Span
+from txl.config.model_checks import is_relative
 from txl.model.attention import Attention, split_keys_and_values
-from txl.model.kernels import operators
-from txl.model.kernels.operators import LINE, PANEL
+from txl.model.fused import FusedLayerCache
+from txl.model.kernels.operators import PANEL, round_up
 from txl.model.transformer import MemTransformerLM
 from txl.model.view import SpanReader, View, blocked, encode_distances, farthest_distance, from_end
+from txl.model.weights import buffer
 
 
 class Cache(SpanReader):
@@ -26,13 +26,13 @@ class Cache(SpanReader):
         architecture = model.architecture
         super().__init__(architecture, span)
         self.model = model
-        kernels = model.backend.kernels if architecture.attn_type == 0 else None
+        kernels = None if model.layers[0].attention.fused is None else model.backend.kernels
         unit = PANEL if kernels else 1
-        self.slots = _round_up(span.mem_len + span.window, unit)
+        self.slots = round_up(span.mem_len + span.window, unit)
         self.slot_K = Tensor(np.arange(self.slots, dtype=np.int32))
-        self.distances = _round_up(min(self.slots, farthest_distance(architecture, span) + 1), unit)
+        self.distances = round_up(min(self.slots, farthest_distance(architecture, span) + 1), unit)
         self.positions_P = encode_distances(
-            architecture, span, self.slots if architecture.attn_type >= 2 else self.distances
+            architecture, span, self.distances if is_relative(architecture) else self.slots
         )
         shape = (architecture.n_head, streams, self.slots, architecture.d_head)
         ring = partial(FusedLayerCache, kernels) if kernels else LayerCache
@@ -79,10 +79,11 @@ class LayerCache(nn.Cell):
         super().__init__(auto_prefix=False)
         heads, streams, self.slots, width = shape
         self.attention = attention
-        self.k_HBKE, self.v_HBKE = _buffer(f"{name}.keys", shape), _buffer(f"{name}.values", shape)
+        self.k_HBKE, self.v_HBKE = buffer(f"{name}.keys", shape), buffer(f"{name}.values", shape)
         positions = attention.positions
-        self.r_HPE = None if positions is None else _buffer(f"{name}.positions", (heads, distances, width))
-        self.r_score_H1P = _buffer(f"{name}.scores", (heads, 1, distances)) if hasattr(positions, "scores") else None
+        scored = positions is not None and positions.has_scores
+        self.r_HPE = None if positions is None else buffer(f"{name}.positions", (heads, distances, width))
+        self.r_score_H1P = buffer(f"{name}.scores", (heads, 1, distances)) if scored else None
         self.ring_HB13 = Tensor(np.moveaxis(np.indices((heads, streams, 1), np.int32), 0, -1).copy())
         self.slot_axis_3 = Tensor(np.array([0, 0, 1], np.int32))
         self.slot_K = Tensor(np.arange(self.slots, dtype=np.int32))
@@ -107,42 +108,3 @@ class LayerCache(nn.Cell):
             if r_score_H1P is not None:
                 ops.assign(self.r_score_H1P, r_score_H1P)
         return True
-
-
-class FusedLayerCache(nn.Cell):
-    """`LayerCache` as one C++ kernel. It reads keys and positions in panels of columns, and values padded."""
-
-    def __init__(
-        self, kernels: Path, attention: Attention, shape: tuple[int, int, int, int], distances: int, name: str
-    ) -> None:
-        super().__init__(auto_prefix=False)
-        heads, streams, slots, width = shape
-        self.attention, self.fused = attention, operators.cached_attention(kernels)
-        self.keys = _buffer(f"{name}.keys", (heads, streams, slots // PANEL, width, PANEL))
-        self.values = _buffer(f"{name}.values", (heads, streams, slots, _round_up(width, LINE)))
-        self.positions = _buffer(f"{name}.positions", (heads, distances // PANEL, width, PANEL))
-        self.padded_columns = Tensor(
-            np.arange(self.values.shape[3], dtype=np.int32) % width
-        )  # the padding is never used
-
-    def construct(self, q_BQF: Tensor, kv_BQ2F: Tensor, view: View) -> Tensor:
-        biases = (self.attention.attend.content_bias, self.attention.attend.position_bias)
-        sight = (view["cursor"], view["history_B"], view["reach_1"])
-        return self.fused(q_BQF, kv_BQ2F, self.keys, self.values, self.positions, *biases, *sight)
-
-    def prime(self, positions_P: Tensor, zeros_11D: Tensor) -> bool:
-        heads, panels, width, _ = self.positions.shape
-        k_H11E, v_H11E = split_keys_and_values(self.attention.remembered(zeros_11D), heads)
-        r_HPE, _ = self.attention.position_heads(positions_P)
-        ops.assign(self.keys, ops.broadcast_to(ops.expand_dims(k_H11E, 4), self.keys.shape))
-        ops.assign(self.values, ops.broadcast_to(ops.gather(v_H11E, self.padded_columns, 3), self.values.shape))
-        ops.assign(self.positions, r_HPE.reshape(heads, panels, -1, width).transpose(0, 1, 3, 2))
-        return True
-
-
-def _round_up(count: int, unit: int) -> int:
-    return -(-count // unit) * unit
-
-
-def _buffer(name: str, shape: tuple[int, ...]) -> Parameter:
-    return Parameter(Tensor(np.zeros(shape, np.float32), ms.float32), name=name, requires_grad=False)

@@ -10,6 +10,8 @@ from txl.model.weights import Weights
 class SinusoidRelative(nn.Cell):
     """attn_type 0, the paper's (section 3.3): a projected sinusoid for each distance, and the biases u and v."""
 
+    has_scores = False
+
     def __init__(self, weights: Weights, layer: int, backend: Backend) -> None:
         super().__init__(auto_prefix=False)
         rows = layer if weights.architecture.untie_r else slice(None)
@@ -23,6 +25,8 @@ class SinusoidRelative(nn.Cell):
 
 class LearnedRelative(nn.Cell):
     """attn_type 1 (after Shaw et al., 2018): a learned key and a learned score for each distance."""
+
+    has_scores = True
 
     def __init__(self, weights: Weights, layer: int, backend: Backend) -> None:
         super().__init__(auto_prefix=False)
@@ -46,5 +50,5 @@ class LearnedAbsolute(nn.Cell):
         return x_BQD + ops.gather(self.table, self.table.shape[0] - 1 - from_end_BQ, 0).reshape(x_BQD.shape)
 
 
-# Each maps encoded distances to (keys_PF, scores_PH or None), and has a content_bias and a position_bias or None.
+# Each maps encoded distances to (keys_PF, scores_PH if it has_scores). Either of its two biases may be None.
 RELATIVE: dict[int, type[nn.Cell]] = {0: SinusoidRelative, 1: LearnedRelative}

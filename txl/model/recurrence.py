@@ -5,6 +5,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from txl.config import Span
+from txl.config.model_checks import is_learned, is_relative
 from txl.model.dropout import Dropout
 from txl.model.transformer import MemTransformerLM
 from txl.model.view import SpanReader, View, blocked, encode_distances, from_end
@@ -27,7 +28,7 @@ class Recurrence(SpanReader):
         self.key_K = Tensor(np.arange(span.mem_len + span.window, dtype=np.int32))
         self.row_M = Tensor(np.arange(span.mem_len, dtype=np.int32)) if span.mem_len else None
         self.positions_P = encode_distances(architecture, span, span.mem_len + span.window + 1)
-        rate = architecture.dropout if architecture.attn_type == 0 else 0.0
+        rate = architecture.dropout if is_relative(architecture) and not is_learned(architecture) else 0.0
         self.position_dropout = Dropout(rate, "pos_emb", model.backend)
 
     def empty_memory(self, streams: int) -> Memory:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
+from txl.config.model_checks import check_clusters, check_positions, is_relative
 from txl.errors import InputError
 
 Role = Literal["weight", "projection", "gain", "bias", "query_bias"]
@@ -56,20 +57,12 @@ class Architecture:
     same_length_extra: int = 0
 
     def __post_init__(self) -> None:
-        if self.attn_type not in (0, 1, 2, 3):
-            raise InputError(f"attn_type is {self.attn_type}. Choose one of: 0, 1, 2, 3.")
         if any(start >= stop for start, stop in self.clusters):
             raise InputError(
                 f"cutoffs={list(self.cutoffs)} must increase and lie between 0 and the vocabulary's {self.n_token}."
             )
-        if self.width(len(self.cutoffs)) < 1:
-            raise InputError(f"div_val={self.div_val} leaves the last cluster no width. Lower it, or raise d_embed.")
-        if self.tie_projs and len(self.tie_projs) != len(self.clusters):
-            raise InputError(f"tie_projs needs {len(self.clusters)} values, one for each cluster.")
-        if self.attn_type in (0, 2) and self.d_model % 2:
-            raise InputError(f"d_model is {self.d_model}. Sines and cosines need an even width.")
-        if self.attn_type == 3 and self.n_head * self.d_head != self.d_model:
-            raise InputError("attn_type 3 adds its table to each layer's input, so n_head * d_head must be d_model.")
+        check_clusters(self)
+        check_positions(self)
 
     @staticmethod
     def arguments(settings: object, n_token: int) -> dict[str, Any]:
@@ -139,7 +132,7 @@ class Architecture:
 
     def _layer(self, layer: str) -> Iterator[Stored]:
         model, heads, inner = self.d_model, self.n_head * self.d_head, self.d_inner
-        if self.attn_type in (0, 1):
+        if is_relative(self):
             yield Stored(f"{layer}.dec_attn.qkv_net.weight", (3 * heads, model), "weight")
         else:
             yield Stored(f"{layer}.dec_attn.q_net.weight", (heads, model), "weight")

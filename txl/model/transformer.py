@@ -6,6 +6,7 @@ from typing import Any
 from mindspore import Tensor, nn, ops
 
 from txl.config import Span
+from txl.config.model_checks import is_learned, is_relative, learns_places
 from txl.model.attention import Attention
 from txl.model.backend import Backend
 from txl.model.basics import Activate, LayerNorm, Linear, Residual
@@ -14,7 +15,7 @@ from txl.model.embedding import AdaptiveEmbedding
 from txl.model.positions import LearnedAbsolute
 from txl.model.shapes import Architecture
 from txl.model.softmax import AdaptiveSoftmax
-from txl.model.view import View, check_span
+from txl.model.view import View, check_readable
 from txl.model.weights import State, Weights
 
 
@@ -35,9 +36,9 @@ class MemTransformerLM(nn.Cell):
             same_length=shape.same_length,
             clamp_len=shape.clamp_len,
         )
-        check_span(shape, self.span)
+        check_readable(shape, self.span)
         self.weights = weights = Weights(shape, state)
-        self.adds_sinusoids = shape.attn_type == 2
+        self.adds_sinusoids = not is_relative(shape) and not is_learned(shape)
 
         self.embedding = AdaptiveEmbedding(weights, backend)
         self.input_dropout = Dropout(shape.dropout, "word_emb", backend)
@@ -65,7 +66,7 @@ class MemTransformerLM(nn.Cell):
 class Layer(nn.Cell):
     def __init__(self, weights: Weights, layer: int, backend: Backend) -> None:
         super().__init__(auto_prefix=False)
-        self.add_positions = LearnedAbsolute(weights, layer) if weights.architecture.attn_type == 3 else None
+        self.add_positions = LearnedAbsolute(weights, layer) if learns_places(weights.architecture) else None
         self.attention = Attention(weights, layer, backend)
         self.feed_forward = FeedForward(weights, f"layers.{layer}.pos_ff", backend)
 

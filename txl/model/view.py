@@ -6,7 +6,8 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from txl.config import Span
+from txl.config.model_checks import check_span, is_learned, learns_places
+from txl.config.span import Span
 from txl.errors import InputError
 from txl.model.shapes import Architecture
 
@@ -32,7 +33,7 @@ class SpanReader(nn.Cell):
 
     def __init__(self, architecture: Architecture, span: Span) -> None:
         super().__init__(auto_prefix=False)
-        check_span(architecture, span)
+        check_readable(architecture, span)
         self.mem_len, self.ext_len, self.reach = span.mem_len, span.ext_len, reach_of(architecture, span)
         self.zero_memory = architecture.zero_memory and span.mem_len > 0
         self.reach_1 = Tensor([self.reach], ms.int32)
@@ -42,14 +43,8 @@ class SpanReader(nn.Cell):
         return ops.maximum(history_B, self.mem_len) if self.zero_memory else history_B
 
 
-def check_span(architecture: Architecture, span: Span) -> None:
-    if architecture.attn_type >= 2 and span.mem_len:
-        raise InputError(f"attn_type {architecture.attn_type} has absolute positions and no memory. Set mem_len to 0.")
-    if architecture.attn_type == 3 and span.window > architecture.table_rows:
-        raise InputError(
-            f"This model learned {architecture.table_rows} absolute positions. "
-            f"Lower tgt_len + ext_len, which is {span.window}, to at most that."
-        )
+def check_readable(architecture: Architecture, span: Span) -> None:
+    check_span(architecture, span)
     if architecture.zero_memory and span.mem_len and span.ext_len:
         raise InputError("zero_memory leaves no room for an extended context. Set ext_len to 0.")
 
@@ -60,10 +55,10 @@ def reach_of(architecture: Architecture, span: Span) -> int:
 
 def farthest_distance(architecture: Architecture, span: Span) -> int:
     """Longer distances are encoded as this one."""
+    if learns_places(architecture):
+        return UNLIMITED
     clamp = span.clamp_len if span.clamp_len > 0 else UNLIMITED
-    if architecture.attn_type == 1:
-        return min(clamp, architecture.table_rows) - 1
-    return UNLIMITED if architecture.attn_type == 3 else clamp
+    return min(clamp, architecture.table_rows) - 1 if is_learned(architecture) else clamp
 
 
 def encode_distances(architecture: Architecture, span: Span, count: int) -> Tensor:
@@ -72,7 +67,7 @@ def encode_distances(architecture: Architecture, span: Span, count: int) -> Tens
     Computed on the host, because float16 cannot count beyond 2048.
     """
     distances = np.minimum(np.arange(count)[::-1], farthest_distance(architecture, span))
-    if architecture.attn_type in (1, 3):
+    if is_learned(architecture):
         return Tensor((architecture.table_rows - 1 - distances).astype(np.int32))
     angles = np.outer(distances, 10000.0 ** (-np.arange(0, architecture.d_model, 2) / architecture.d_model))
     return Tensor(np.concatenate((np.sin(angles), np.cos(angles)), axis=1).astype(np.float32))

@@ -75,6 +75,11 @@ class Weights:
             piece.parameter.set_data(Tensor(value))
 
 
+def buffer(name: str, shape: tuple[int, ...]) -> Parameter:
+    """State that a graph writes in place: neither trained nor stored with the weights."""
+    return Parameter(Tensor(np.zeros(shape, np.float32)), name=name, requires_grad=False)
+
+
 def initial_state(architecture: Architecture) -> dict[str, np.ndarray]:
     rng = np.random.default_rng(architecture.seed)
     return {tensor.name: _draw(tensor, architecture, rng) for tensor in architecture.tensors() if not tensor.tied_to}

@@ -37,3 +37,20 @@ KERNEL(CachedAttention) {
       Block(head, first, std::min(BLOCK, Q - first)).attend({out + b * Q * F + h * E, F});
   });
 }
+
+// Starts the ring with one key and value in every slot, and lays the projected positions out.
+KERNEL(FillCache) {
+  const auto kv = call.next(), r = call.next();  // [2F], [P, F]
+  const auto keys = call.next(), values = call.next(), positions = call.next(), done = call.next();
+  const Index H = keys.shape[0], B = keys.shape[1], E = keys.shape[3], F = H * E, C = values.shape[2], P = r.rows();
+
+  parallel(H * B, [&](Index task) {
+    const float* key = kv + task / B * E;
+    for (Index row = 0; row < C / PANEL * E; row++) std::fill_n(keys + task * C * E + row * PANEL, PANEL, key[row % E]);
+    for (Index slot = 0; slot < C; slot++) copy_padded(key + F, E, values + (task * C + slot) * values.width());
+  });
+  parallel(H, [&](Index h) {
+    for (Index p = 0; p < P; p++) Panels{positions + h * P * E, E}.set_column(p, r + p * F + h * E);
+  });
+  done[0] = 0;
+}

@@ -16,6 +16,10 @@ Shape = list[int]
 Gradients = tuple[Tensor, ...]
 
 
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
 def constants(*values: float) -> Tensor:
     return Tensor(np.array(values, np.float64))
 
@@ -111,6 +115,11 @@ def cached_attention(library: Path) -> ops.Custom:
     It first writes the segment into `keys` and `values`, in place. `cached_attention.cc` gives their layouts.
     """
     return kernel(library, "CachedAttention", _like_first).add_prim_attr("side_effect_mem", True)
+
+
+def fill_cache(library: Path) -> ops.Custom:
+    """(kv_2F, r_PF, keys, values, positions) -> [0], having filled the last three in place"""
+    return kernel(library, "FillCache", lambda *_: [1]).add_prim_attr("side_effect_mem", True)
 
 
 def sum_of_squares(library: Path) -> ops.Custom:

@@ -1,0 +1,76 @@
+"""What each `attn_type` is, and the sizes and lengths that a model can have.
+
+The settings and the model's constructor both end here: `model` is a `Config`, or an `Architecture`.
+"""
+
+from typing import Any, NamedTuple
+
+from txl.config.span import Span
+from txl.config.values import shown
+from txl.errors import InputError
+
+
+class Positions(NamedTuple):
+    relative: bool  # scored by distance inside attention, which allows memory; else added to the hidden states
+    learned: bool  # rows of a table as long as training's attention; else sinusoids
+
+
+ATTN_TYPES = {
+    0: Positions(relative=True, learned=False),
+    1: Positions(relative=True, learned=True),
+    2: Positions(relative=False, learned=False),
+    3: Positions(relative=False, learned=True),
+}
+
+
+def is_relative(model: Any) -> bool:
+    return ATTN_TYPES[model.attn_type].relative
+
+
+def is_learned(model: Any) -> bool:
+    return ATTN_TYPES[model.attn_type].learned
+
+
+def learns_places(model: Any) -> bool:
+    """Such a model has a vector for each place in its window, so it can neither clamp nor read a longer one."""
+    return is_learned(model) and not is_relative(model)
+
+
+def check_positions(model: Any) -> None:
+    if model.attn_type not in ATTN_TYPES:
+        raise InputError(f"attn_type is {model.attn_type}. Choose one of: {', '.join(map(str, ATTN_TYPES))}.")
+    check_span(model, Span(tgt_len=model.tgt_len, mem_len=model.mem_len))
+    if not is_learned(model) and model.d_model % 2:
+        raise InputError(f"d_model is {model.d_model}. Positions are half sines and half cosines, so it must be even.")
+    if learns_places(model) and model.n_head * model.d_head != model.d_model:
+        raise InputError(
+            f"attn_type {model.attn_type} adds its positions to the hidden states, so n_head * d_head "
+            f"({model.n_head * model.d_head}) must equal d_model ({model.d_model})."
+        )
+
+
+def check_span(model: Any, span: Span) -> None:
+    """Refuse lengths that this model's positions cannot serve."""
+    if span.mem_len and not is_relative(model):
+        raise InputError(f"attn_type {model.attn_type} has absolute positions, so no memory. Set mem_len to 0.")
+    rows = model.tgt_len + model.ext_len
+    if learns_places(model) and span.window > rows:
+        raise InputError(
+            f"attn_type {model.attn_type} learns {rows} positions, too few for segments of {span.tgt_len} with "
+            f"ext_len {span.ext_len}. Evaluate with a tgt_len (test_tgt_len) of at most {rows - span.ext_len}."
+        )
+
+
+def check_clusters(model: Any) -> None:
+    clusters = len(model.cutoffs) + 1
+    if model.tie_projs and len(model.tie_projs) != clusters:
+        raise InputError(
+            f"tie_projs is {shown(tuple(model.tie_projs))}. It needs one value for each cluster, "
+            f"and cutoffs ({shown(tuple(model.cutoffs))}) make {clusters}."
+        )
+    width = model.d_embed or model.d_model
+    if width < model.div_val ** (clusters - 1):
+        raise InputError(
+            f"div_val {model.div_val} leaves the last of {clusters} clusters no width, as d_embed is {width}. "
+            "Lower div_val, or give fewer cutoffs."
+        )
