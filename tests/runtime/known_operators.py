@@ -12,7 +12,7 @@ GPU_KERNELS = _names("""
     GatherNd Greater GreaterEqual Identity IsFinite LayerNorm LayerNormGrad Less LessEqual Log LogSoftmax
     LogSoftmaxGrad LogicalAnd LogicalNot LogicalOr MaskedFill MatMul Maximum Minimum Mod Mul Neg NotEqual OneHot
     OnesLike Pad PadV3 Pow ReLU RealDiv Reciprocal ReduceAll ReduceMax ReduceMean ReduceMin ReduceSum ReluGrad
-    Reshape ReverseV2 Rsqrt ScatterNd ScatterNdUpdate Select Slice SliceGrad Softmax Split Sqrt Square Squeeze
+    Reshape ReverseV2 Rsqrt ScatterNd Select Slice SliceGrad Softmax Split Sqrt Square Squeeze
     StridedSlice StridedSliceGrad Sub SubExt TensorMove TensorScatterUpdate Tile Transpose UnsortedSegmentSum
     ZerosLike
 """)
@@ -23,7 +23,7 @@ EXPANDED = _names("""
 """)
 # "Supported Platforms" in the docstring names the device.
 GPU_DOCUMENTED = _names("""
-    Stack StopGradient Unstack
+    ScatterUpdate Stack StopGradient Unstack
 """)
 ASCEND_DOCUMENTED = _names("""
     Abs Adam Add AddExt AddN AllGather AllReduce Assign BatchMatMul BatchMatMulExt BiasAdd BroadcastTo
@@ -31,7 +31,7 @@ ASCEND_DOCUMENTED = _names("""
     Gather GatherD GatherNd Greater GreaterEqual Identity IsFinite LayerNorm Less LessEqual Log LogSoftmax LogSumExp
     LogicalAnd LogicalNot LogicalOr MaskedFill MatMul Maximum Minimum Mod Mul NPUClearFloatStatusV2
     NPUGetFloatStatusV2 Neg NotEqual OneHot OnesLike OnesLikeExt Pad PadV3 Pow PowTensorScalar ReLU RealDiv
-    Reciprocal ReduceAll ReduceMax ReduceMean ReduceMin ReduceSum Reshape ReverseV2 Rsqrt ScatterNd ScatterNdUpdate
+    Reciprocal ReduceAll ReduceMax ReduceMean ReduceMin ReduceSum Reshape ReverseV2 Rsqrt ScatterNd ScatterUpdate
     Select SelectExtView Slice SliceExt SliceExtView Softmax Split Sqrt Square Squeeze Stack StopGradient
     StridedSlice Sub SubExt SumExt TensorScatterUpdate Tile Transpose TransposeView UnsortedSegmentSum Unstack
     ZerosLike ZerosLikeExt

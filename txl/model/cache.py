@@ -79,29 +79,30 @@ class LayerCache(nn.Cell):
         super().__init__(auto_prefix=False)
         heads, streams, self.slots, width = shape
         self.attention = attention
-        self.k_HBKE, self.v_HBKE = buffer(f"{name}.keys", shape), buffer(f"{name}.values", shape)
+        # Stored as rows, for ScatterUpdate. On CPU, the operators that index several axes copy the whole ring.
+        self.ring_shape, rows = shape, (heads * streams * self.slots, width)
+        self.keys, self.values = buffer(f"{name}.keys", rows), buffer(f"{name}.values", rows)
         positions = attention.positions
         scored = positions is not None and positions.has_scores
         self.r_HPE = None if positions is None else buffer(f"{name}.positions", (heads, distances, width))
         self.r_score_H1P = buffer(f"{name}.scores", (heads, 1, distances)) if scored else None
-        self.ring_HB13 = Tensor(np.moveaxis(np.indices((heads, streams, 1), np.int32), 0, -1).copy())
-        self.slot_axis_3 = Tensor(np.array([0, 0, 1], np.int32))
+        self.first_row_HB1 = Tensor(np.arange(0, rows[0], self.slots, dtype=np.int32).reshape(heads, streams, 1))
         self.slot_K = Tensor(np.arange(self.slots, dtype=np.int32))
-        self.write = ops.ScatterNdUpdate()
+        self.write = ops.ScatterUpdate()
 
     def construct(self, q_BQF: Tensor, kv_BQ2F: Tensor, view: View) -> Tensor:
         k_HBQE, v_HBQE = split_keys_and_values(kv_BQ2F, self.attention.n_head)
         slot_Q = (self.slot_K[: q_BQF.shape[1]] + view["cursor"]) % self.slots
-        places_HBQ3 = self.ring_HB13 + slot_Q.reshape(-1, 1) * self.slot_axis_3
-        self.write(self.k_HBKE, places_HBQ3, k_HBQE)
-        self.write(self.v_HBKE, places_HBQ3, v_HBQE)
-        return self.attention.attend(q_BQF, self.k_HBKE, self.v_HBKE, self.r_HPE, self.r_score_H1P, view)
+        self.write(self.keys, self.first_row_HB1 + slot_Q, k_HBQE)
+        self.write(self.values, self.first_row_HB1 + slot_Q, v_HBQE)
+        k_HBKE, v_HBKE = ops.reshape(self.keys, self.ring_shape), ops.reshape(self.values, self.ring_shape)
+        return self.attention.attend(q_BQF, k_HBKE, v_HBKE, self.r_HPE, self.r_score_H1P, view)
 
     def prime(self, positions_P: Tensor, zeros_11D: Tensor) -> bool:
         # The rings start as a memory of zeros would, which only zero_memory lets a query see.
         k_H11E, v_H11E = split_keys_and_values(self.attention.remembered(zeros_11D), self.attention.n_head)
-        ops.assign(self.k_HBKE, ops.broadcast_to(k_H11E, self.k_HBKE.shape))
-        ops.assign(self.v_HBKE, ops.broadcast_to(v_H11E, self.v_HBKE.shape))
+        ops.assign(self.keys, ops.broadcast_to(k_H11E, self.ring_shape).reshape(self.keys.shape))
+        ops.assign(self.values, ops.broadcast_to(v_H11E, self.ring_shape).reshape(self.values.shape))
         if self.r_HPE is not None:
             r_HPE, r_score_H1P = self.attention.position_heads(positions_P)
             ops.assign(self.r_HPE, r_HPE)
