@@ -1,5 +1,7 @@
 """The ways a command ends badly. Each carries its exit status and is shown without a traceback."""
 
+SAVED_BUT_UNFINISHED = 75  # EX_TEMPFAIL, on which schedulers restart a job
+
 
 class TxlError(Exception):
     """The work failed through no fault of the input."""

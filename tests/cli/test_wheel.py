@@ -21,3 +21,7 @@ def test_the_wheel_has_every_file_and_runs_outside_the_checkout(tmp_path):
     done = subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True)
     assert done.stdout.startswith(str(tmp_path.resolve())), done.stderr
     assert "#params = 40964635" in done.stdout, done.stderr
+
+    script = "from txl.extras import require; require('absent_module', 'plot')"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "site", capture_output=True, text=True)
+    assert done.stderr.endswith("-m pip install 'txl[plot]'\n")  # there is no checkout to install from

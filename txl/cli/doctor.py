@@ -16,14 +16,13 @@ from txl.config import load_config
 from txl.doctor import facts
 from txl.doctor.finding import attempt
 from txl.errors import InputError
+from txl.inference.overrides import DEVICE
 from txl.runtime import planned_ranks, start
 from txl.runtime.devices import choose_device
 
-SETTINGS = ("device_target", "device_id", "mode", "kernels", "jit_level", "max_device_memory", "precision_mode")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, (*SETTINGS, "deterministic", "fp16", "bf16"))
+    add_settings(parser.add_argument_group("Device"), DEVICE, defaults=True)
     parser.add_argument(
         "--ranks", type=int, metavar="N", help="ranks in the all-reduce; 1 skips it; unset: every card (2 on CPU)"
     )

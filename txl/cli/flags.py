@@ -11,10 +11,10 @@ from txl.config.schema import SETTINGS
 from txl.config.setting import Setting
 from txl.config.values import nearest_hint, shown
 from txl.errors import InputError
+from txl.inference.overrides import LENGTHS
 
 PREFIX = "setting:"  # keeps settings apart from a command's own flags in the parsed namespace
 PLACEHOLDERS = {bool: "BOOL", int: "N", float: "X", str: "TEXT"}
-LENGTHS = ("tgt_len", "mem_len", "ext_len", "clamp_len", "same_length")
 
 
 class Parser(argparse.ArgumentParser):

@@ -35,17 +35,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add = parser.add_argument_group("Cards").add_argument
     add("--device_target", metavar="DEVICE", help="auto, Ascend, GPU or CPU")
     add("--ranks", type=int, metavar="N", help="over all machines; unset: RANK_SIZE, else every card (2 on CPU)")
     add("--cards", metavar="N,N", help="use only these cards of this machine")
+    add("--batch_per_rank", action="store_true", help="batch_size is each card's, as in ModelZoo")
+
+    add = parser.add_argument_group("Several machines").add_argument
     add("--nnodes", type=int, metavar="N", help="machines; unset: NNODES, else 1")
     add("--node_rank", type=int, metavar="N", help="this machine's number, from 0; unset: NODE_RANK")
     add("--master_addr", metavar="HOST", help="machine 0; unset: MASTER_ADDR")
     add("--master_port", type=int, metavar="N", help="unset: MASTER_PORT, else 8118; the next port is used too")
+
+    add = parser.add_argument_group("msrun").add_argument
     add("--rank_table", "--rank_table_file", metavar="FILE", help="an Ascend rank table; none is needed")
     add("--bind_core", nargs="?", const="true", metavar="HOW", help="msrun's core binding: true, or its JSON")
-    add("--batch_per_rank", action="store_true", help="batch_size is each card's, as in ModelZoo")
     add("--log_dir", type=Path, metavar="DIR", help="the ranks' logs; unset: logs/ in the run folder")
     add("--dry_run", action="store_true", help="print the msrun command and its environment, and stop")
 

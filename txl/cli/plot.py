@@ -10,7 +10,7 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder or URL")
-    parser.add_argument("--output", "-o", default="curves.png", metavar="FILE", help=".png, .svg or .pdf (curves.png)")
+    parser.add_argument("--output", "-o", default="curves.png", metavar="FILE", help=".png, .svg or .pdf [curves.png]")
     parser.add_argument("--column", metavar="NAME", help="what to draw, such as lr; unset: bpc, ppl or else loss")
 
 

@@ -24,11 +24,6 @@ def resolve_clusters(config: Config, n_token: int, counts: np.ndarray | None = N
             f"Try --cutoffs {','.join(map(str, usable))}."
         )
     tie_projs = config.tie_projs or (False, *[config.dataset != "lm1b"] * len(cutoffs))
-    if len(tie_projs) != len(cutoffs) + 1:
-        raise InputError(
-            f"tie_projs has {len(tie_projs)} values, but cutoffs={list(cutoffs)} makes {len(cutoffs) + 1} clusters. "
-            "Give one value for each cluster, or leave tie_projs unset."
-        )
     return replace(config, cutoffs=cutoffs, tie_projs=tie_projs)
 
 

@@ -7,22 +7,16 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from txl.config.files import BYTE_ORDER_MARKS
 from txl.data.files import BLOCK, read_bytes
 from txl.errors import InputError
 
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_RECORDS = {"[": "a JSON array", "```": "a Markdown code fence", "//": "a comment", "#": "a comment"}
 
 
 def evident_encoding(head: bytes) -> str | None:
     """What a BOM says, or the zero bytes of UTF-16 without one."""
-    for bom, encoding in _BOMS.items():
+    for bom, encoding in BYTE_ORDER_MARKS.items():
         if head.startswith(bom):
             return encoding
     even, odd = head[0:4096:2], head[1:4096:2]

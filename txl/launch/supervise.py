@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from txl.errors import InputError, TxlError
+from txl.errors import SAVED_BUT_UNFINISHED, InputError, TxlError
 from txl.launch.peers import Peers
 from txl.launch.plan import Plan
 from txl.launch.processes import Processes, title
@@ -16,7 +16,7 @@ from txl.launch.worker import SCHEDULER
 
 log = logging.getLogger(__name__)
 
-SAVED = 75
+NO_FAILURE = (0, SAVED_BUT_UNFINISHED)
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 5  # after a failure, for ranks that are ending by themselves to say why
 SCHEDULER_SECONDS = 30  # after the last local rank, for those on other machines to sign off
@@ -34,8 +34,8 @@ def supervise(plan: Plan, arguments: list[str], log_dir: Path, stop_deadline: fl
         try:
             processes.start(arguments)
             status = _watch(processes, peers, stop, stop_deadline)
-            peers.hang_up(None if status in (0, SAVED) else "its launcher was stopped.")
-            if status in (0, SAVED) and SCHEDULER in processes.pids:
+            peers.hang_up(None if status in NO_FAILURE else "its launcher was stopped.")
+            if status in NO_FAILURE and SCHEDULER in processes.pids:
                 _wait(processes, lambda: SCHEDULER in processes.statuses, SCHEDULER_SECONDS)
             return status
         except TxlError as error:
@@ -67,7 +67,7 @@ def _watch(processes: Processes, peers: Peers, stop: StopRequest, stop_deadline:
     asked = False
     while True:
         processes.poll()
-        failed = [name for name, status in processes.statuses.items() if status not in (0, SAVED)]
+        failed = [name for name, status in processes.statuses.items() if status not in NO_FAILURE]
         if stop.signal and (stop.insistent or any(processes.statuses[name] == -signal.SIGTERM for name in failed)):
             log.warning("Stopped with nothing new saved.")
             return 128 + stop.signal

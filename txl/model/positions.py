@@ -51,4 +51,7 @@ class LearnedAbsolute(nn.Cell):
 
 
 # Each maps encoded distances to (keys_PF, scores_PH if it has_scores). Either of its two biases may be None.
-RELATIVE: dict[int, type[nn.Cell]] = {0: SinusoidRelative, 1: LearnedRelative}
+RELATIVE: dict[int, type[nn.Cell]] = {
+    0: SinusoidRelative,
+    1: LearnedRelative,
+}

@@ -107,9 +107,8 @@ def parse_manifest(folder: Path, content: bytes) -> Checkpoint:
         version = int(manifest["format_version"])
     except (ValueError, KeyError, TypeError, OverflowError):
         raise DamagedError(folder, f"{MANIFEST} is not a manifest") from None
-    refuse_newer(
-        f"The checkpoint {folder}", version, FORMAT_VERSION
-    )  # first, as a later format may be sealed otherwise
+    # First, as a later format may be sealed otherwise.
+    refuse_newer(f"The checkpoint {folder}", version, FORMAT_VERSION)
     if manifest.pop("checksum", None) != _seal(manifest):
         raise DamagedError(folder, f"{MANIFEST} does not match its checksum")
     if any(Path(name).is_absolute() or ".." in Path(name).parts for name in manifest["files"]):

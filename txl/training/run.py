@@ -20,6 +20,7 @@ from txl.callbacks.validate import Validate
 from txl.config import Config, redact, validation_span
 from txl.data import Corpus
 from txl.data.feed import Feed
+from txl.errors import SAVED_BUT_UNFINISHED
 from txl.inference.build import build_model
 from txl.inference.evaluate import AbandonedError, Evaluation, Evaluator
 from txl.runtime import Runtime, serve_if_scheduler, start
@@ -29,8 +30,6 @@ from txl.training.plan import RULE, describe
 from txl.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-SAVED_BUT_UNFINISHED = 75  # EX_TEMPFAIL, on which schedulers restart a job
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,5 @@
 """The compiled training step: forward, backward, all-reduce, clipping and the update."""
 
-import ctypes
-
 import mindspore as ms
 from mindspore import ParameterTuple, Tensor, nn, ops
 
@@ -11,21 +9,10 @@ from txl.model.recurrence import Memory, Recurrence
 from txl.model.softmax import SampledSoftmax
 from txl.model.transformer import MemTransformerLM
 from txl.runtime import Runtime
+from txl.runtime.large_graph import LargeGraph
 from txl.training.optimizers import Gradients, build_optimizer
 from txl.training.parallel import Shards, SumOverRanks
 from txl.training.precision import LossScale, OverflowFlag
-
-
-class LargeGraph(nn.Cell):
-    """Compiling one frees hundreds of megabytes, which glibc would keep and MindSpore's own allocator cannot use."""
-
-    trimmed = False
-
-    def compile(self, *inputs: object, **named: object) -> None:
-        super().compile(*inputs, **named)
-        if not self.trimmed and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
-            libc.malloc_trim(0)
-        self.trimmed = True
 
 
 class TrainStep(LargeGraph):
