@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import numpy as np
-from mindspore import Tensor, nn
+from mindspore import Tensor
 
 from txl.config import Span
 from txl.data import Vocabulary
@@ -15,6 +15,7 @@ from txl.inference.reader import Reader
 from txl.inference.sampling import Sampling
 from txl.model.cache import Cache
 from txl.model.transformer import MemTransformerLM
+from txl.runtime.entry import EntryCell
 
 
 class Writer:
@@ -64,7 +65,7 @@ class Writer:
             yield ids
 
 
-class _Next(nn.Cell):
+class _Next(EntryCell):
     def __init__(self, cache: Cache) -> None:
         super().__init__(auto_prefix=False)
         self.cache, self.softmax = cache, cache.model.softmax

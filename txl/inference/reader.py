@@ -14,6 +14,7 @@ from txl.data.streams import Readable, Segment, Stream, Tails, cut_segment, spre
 from txl.errors import InputError
 from txl.model.cache import Cache, Prime
 from txl.model.transformer import MemTransformerLM
+from txl.runtime.entry import EntryCell
 
 
 class BaseReader(ABC):
@@ -106,7 +107,7 @@ class _LogProbs(nn.Cell):
         return self.softmax.log_probs(self.cache(tokens_BQ, position_B, length_B, cursor))
 
 
-class _Losses(nn.Cell):
+class _Losses(EntryCell):
     def __init__(self, cache: Cache) -> None:
         super().__init__(auto_prefix=False)
         self.cache, self.softmax = cache, cache.model.softmax

@@ -9,13 +9,13 @@ from txl.model.recurrence import Memory, Recurrence
 from txl.model.softmax import SampledSoftmax
 from txl.model.transformer import MemTransformerLM
 from txl.runtime import Runtime
-from txl.runtime.large_graph import LargeGraph
+from txl.runtime.entry import EntryCell
 from txl.training.optimizers import Gradients, build_optimizer
 from txl.training.parallel import Shards, SumOverRanks
 from txl.training.precision import LossScale, OverflowFlag
 
 
-class TrainStep(LargeGraph):
+class TrainStep(EntryCell):
     """One update from one chunk. Memory goes in and comes out as a value, and stays on the device."""
 
     def __init__(self, model: MemTransformerLM, config: Config, runtime: Runtime) -> None:
@@ -49,7 +49,7 @@ class Loss(nn.Cell):
         return loss * self.scale, loss, memory
 
 
-class Backward(LargeGraph):
+class Backward(EntryCell):
     """A chunk's share of the step's sums: the loss, an overflow count, and then each piece's scaled gradient."""
 
     def __init__(self, model: MemTransformerLM, config: Config, runtime: Runtime, loss_scale: LossScale) -> None:
