@@ -76,7 +76,7 @@ def product_rate(size: int = 2048) -> float:
     square, seconds = Tensor(np.random.default_rng(0).standard_normal((size, size), np.float32)), []
     library = find_kernels("auto")
     for multiply in [ops.MatMul(), *([operators.matmul(library, transpose=False)] if library else [])]:
-        until = time.perf_counter() + 4  # long enough to outlast a slow spell of the machine
+        until = time.perf_counter() + 1.5
         while time.perf_counter() < until:
             began = time.perf_counter()
             multiply(square, square).asnumpy()

@@ -26,10 +26,10 @@ def parse() -> argparse.Namespace:
         "--wt103", type=Path, help="WikiText-103's folder; dict.txt may stand in for the training split"
     )
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES, help="who runs the jobs")
-    parser.add_argument("--rounds", type=int, help="turns for each side; default: 1 in training, 2 in inference")
+    parser.add_argument("--rounds", type=int, default=2, help="turns for each side [2]")
     args = parser.parse_args()
     args.names = args.names or [*JOBS, *CHECKS]
-    if args.rounds is not None and args.rounds < 1:
+    if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     for name in args.names:
         if name not in JOBS and name not in CHECKS:
@@ -42,14 +42,17 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def compare(bench: Bench, name: str, job: Job, sides: list[str], rounds: int | None, product_rate: float) -> bool:
+def compare(bench: Bench, name: str, job: Job, sides: list[str], rounds: int) -> bool:
     """The sides take turns, so that a change in the machine's speed touches them all."""
     rates: dict[str, list[float]] = {side: [] for side in sides}
     peaks = dict.fromkeys(sides, 0)
-    for side in sides * (rounds or (1 if job.kind == "train" else 2)):  # a training run gives a sample each step
-        result = bench.measure(job, side)
-        rates[side] += result.rates
-        peaks[side] = max(peaks[side], result.peak_bytes)
+    product_rate = bench.product_rate()
+    for _ in range(rounds):
+        for side in sides:
+            result = bench.measure(job, side)
+            rates[side] += result.rates
+            peaks[side] = max(peaks[side], result.peak_bytes)
+        product_rate = max(product_rate, bench.product_rate())
     flops, met = job.flops_per_token(bench.inputs(job.corpus)["softmax_rows"]), True
     for side in sides:
         rate, ratio = median(rates[side]), ""
@@ -65,7 +68,7 @@ def compare(bench: Bench, name: str, job: Job, sides: list[str], rounds: int | N
             spread,
             ratio,
             f"{peaks[side] / GIB:.2f}",
-            f"{rate * flops / product_rate:.0%}",
+            f"{rate * flops / product_rate:.0%} of {product_rate / 1e9:.0f}",
         )
         print(f"| {' | '.join(cells)} |", flush=True)
     return met
@@ -79,11 +82,10 @@ def main() -> int:
         peer = args.peer.absolute() if args.peer else None
         bench, met = Bench({"enwik8": args.enwik8, "wt103": args.wt103}, peer, Path(scratch)), []
         if jobs := [name for name in args.names if name in JOBS]:
-            rate = bench.product_rate()
-            print(f"{cores} cores multiply large float32 matrices at {rate / 1e9:.0f} GFLOP/s.\n")
-            print("| job | side | tokens/s | range | times the peer (target) | peak GiB | share of that rate |")
+            print(f"On {cores} cores:\n")
+            print("| job | side | tokens/s | range | times the peer (target) | peak GiB | share of GFLOP/s |")
             print("| --- | --- | --: | --: | --: | --: | --: |", flush=True)
-            met += [compare(bench, name, JOBS[name], list(args.sides), args.rounds, rate) for name in jobs]
+            met += [compare(bench, name, JOBS[name], list(args.sides), args.rounds) for name in jobs]
             print()
         met += [CHECKS[name](bench) for name in args.names if name in CHECKS]
     return 0 if all(met) else 1

@@ -96,8 +96,7 @@ class Bench:
     @contextmanager
     def _start(self, command: list[Any]) -> Iterator["Process"]:
         """Waits for the process at the end of the block, and stops the benchmark if it failed."""
-        path = os.pathsep.join(filter(None, (str(HERE.parent), os.environ.get("PYTHONPATH"))))
-        environment = os.environ | {"PYTHONPATH": path, "TXL_OFFLINE": "1", "HF_HUB_OFFLINE": "1"}
+        environment = txl_environment()
         with tempfile.TemporaryFile("w+") as errors:
             words = [str(word) for word in command]
             with Process(
@@ -127,3 +126,9 @@ def txl(command: str, settings: dict[str, Any]) -> list[str]:
         word for name, value in (settings | {"device_target": "CPU"}).items() for word in (f"--{name}", str(value))
     ]
     return [sys.executable, "-m", "txl", command, *flags]
+
+
+def txl_environment() -> dict[str, str]:
+    """This checkout's txl, and no downloads."""
+    path = os.pathsep.join(filter(None, (str(HERE.parent), os.environ.get("PYTHONPATH"))))
+    return os.environ | {"PYTHONPATH": path, "TXL_OFFLINE": "1", "HF_HUB_OFFLINE": "1"}
