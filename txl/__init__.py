@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from txl.inference.reader import token_losses
     from txl.model.transformer import MemTransformerLM, load_state
 
+__version__ = "0.1.0"
 __all__ = ["InputError", "MemTransformerLM", "TxlError", "load", "load_state", "token_losses", "train"]
 
 _HOMES = {

@@ -22,6 +22,9 @@ def test_the_wheel_has_every_file_and_runs_outside_the_checkout(tmp_path):
     assert done.stdout.startswith(str(tmp_path.resolve())), done.stderr
     assert "#params = 40964635" in done.stdout, done.stderr
 
+    done = subprocess.run([*command[:3], "--version"], cwd=tmp_path / "site", capture_output=True, text=True)
+    assert done.stdout.endswith(f"txl {wheel.split('-')[-4]}\n")
+
     script = "from txl.extras import require; require('absent_module', 'plot')"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "site", capture_output=True, text=True)
     assert done.stderr.endswith("-m pip install 'txl[plot]'\n")  # there is no checkout to install from

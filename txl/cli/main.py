@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from txl import __version__
 from txl.cli.flags import Parser
 from txl.config import redact
 from txl.config.values import nearest_hint
@@ -40,7 +41,7 @@ commands:
 example:
   txl train --config tiny && txl eval --ckpt_path runs/tiny
 
-`txl COMMAND --help` lists a command's options.
+`txl COMMAND --help` lists a command's options, and `txl --version` names the release.
 Exit status: 0 done, 1 failure, 2 bad input, 75 saved but unfinished."""
 
 
@@ -71,6 +72,9 @@ def _dispatch(argv: list[str]) -> int:
     name, *flags = argv or ["--help"]
     if name in ("-h", "--help", "help"):
         print(OVERVIEW.format(commands="\n".join(f"  {command:<10}{does}" for command, does in COMMANDS.items())))
+        return 0
+    if name == "--version":
+        print(f"txl {__version__}")
         return 0
     if name not in COMMANDS:
         raise InputError(f"{name!r} is not a command.{nearest_hint(name, COMMANDS)} `txl --help` lists them.")
