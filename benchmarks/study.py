@@ -33,7 +33,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of: {', '.join(PARTS)}; default: both")
     parser.add_argument("--enwik8", type=Path, required=True, help="enwik8, or its first few megabytes")
     parser.add_argument("--out", type=Path, default=Path("runs/study"), help="for runs, scores and plots [runs/study]")
-    parser.add_argument("--seeds", type=int, default=3, help="runs of each model in the claims [3]")
+    parser.add_argument("--seeds", type=int, default=2, help="runs of each model in the claims [2]")
     parser.add_argument("--steps", type=int, help=f"of every run [{STEPS}, and the preset's]")
     args = parser.parse_args()
     args.parts = args.parts or PARTS
@@ -61,7 +61,7 @@ def trained(folder: Path, settings: dict[str, Any], scorings: dict[str, dict[str
     result = json.loads(stored.read_text()) if stored.exists() and folder.exists() else None
     if result and result["asked"] == asked:
         return result
-    print(f"Training and scoring {folder}", file=sys.stderr, flush=True)
+    print(f"Training and scoring {folder}\n", end="", file=sys.stderr)  # one write, as threads share the stream
     if not result or result["asked"]["settings"] != settings:
         resumed, began = folder.exists(), time.monotonic()
         call("train", settings | {"train_url": folder}, threads=threads)

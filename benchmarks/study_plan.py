@@ -30,9 +30,9 @@ class Arm:
 
     def scorings(self) -> dict[str, dict[str, Any]]:
         """Flags of `txl eval`, by name. Each names a sweep of `mem_len`, or one score."""
-        sweep = {"mem_len": ",".join(map(str, MEMORIES if self.attn_type < 2 else [0]))}
+        sweep = {"mem_len": ",".join(map(str, MEMORIES if self.attn_type == 0 else [0]))}
         scorings: dict[str, dict[str, Any]] = {"plain": sweep}
-        if self.attn_type == 0 and self.mem_len:  # a learned table ends at its last row by itself
+        if self.mem_len:
             scorings["clamped"] = sweep | {"clamp_len": FARTHEST_TRAINED}
         if not self.mem_len:
             scorings["sliding"] = {"tgt_len": STRIDE, "ext_len": SEGMENT - STRIDE, "batch_size": 40}
@@ -41,7 +41,6 @@ class Arm:
 
 ARMS = {
     "xl": Arm("Transformer-XL: relative, memory", attn_type=0, mem_len=SEGMENT),
-    "learned": Arm("learned relative, memory", attn_type=1, mem_len=SEGMENT),
     "relative": Arm("relative, no memory", attn_type=0, mem_len=0),
     "absolute": Arm("absolute, no memory", attn_type=2, mem_len=0),
 }

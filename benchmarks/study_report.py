@@ -53,7 +53,6 @@ def _sweeps(results: Results) -> dict[str, dict[int, list[float]]]:
     columns = {
         "Transformer-XL": ("xl", "plain"),
         f"the same, clamp_len {FARTHEST_TRAINED}": ("xl", "clamped"),
-        "learned relative": ("learned", "plain"),
         "relative, trained without memory": ("relative", "plain"),
     }
     return {
