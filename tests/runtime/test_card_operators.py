@@ -35,7 +35,7 @@ def compile_for(folder, device, chip, settings):
     assert done.returncode == 0, done.stderr
     graphs = "".join(path.read_text() for path in folder.rglob("*validate*.ir"))
     print(device, chip, sorted(operators_in(graphs) - PLUMBING))
-    assert {"AllReduce", "DropoutGrad", "ScatterNdUpdate"} <= operators_in(graphs), "a graph is missing"
+    assert {"AllReduce", "DropoutGrad", "ScatterUpdate"} <= operators_in(graphs), "a graph is missing"
     return graphs
 
 
