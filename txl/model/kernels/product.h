@@ -4,7 +4,7 @@
 #include "simd.h"
 
 constexpr Index PANEL = 64;  // columns of a right-hand operand that are stored together
-constexpr int TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8;
+constexpr int TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, LONE_ROW_VECTORS = std::min<int>(PANEL / LANES, 8);
 
 // A left-hand operand. Any two strides will do, so neither a transpose nor the relative shift needs a copy.
 struct Strided {
@@ -71,7 +71,7 @@ void tile(Index depth, Strided a, Rows b, Write write, Rows c, Index last_lanes,
 }
 
 // The largest tile that fits in what is left.
-template <int ROWS = TILE_ROWS, int VECTORS = TILE_VECTORS, class... Arguments>
+template <int ROWS, int VECTORS, class... Arguments>
 inline ALWAYS_INLINE void fitting_tile(Index rows, Index vectors, Arguments... arguments) {
   if constexpr (ROWS > 1)
     if (rows < ROWS) return fitting_tile<ROWS - 1, VECTORS>(rows, vectors, arguments...);
@@ -80,15 +80,23 @@ inline ALWAYS_INLINE void fitting_tile(Index rows, Index vectors, Arguments... a
   tile<ROWS, VECTORS>(arguments...);
 }
 
+template <int ROWS, int VECTORS>
+inline ALWAYS_INLINE void tiles(Index rows, Index columns, Index depth, Strided a, Rows b, Write write, Rows c,
+                                Upcoming* upcoming) {
+  for (Index j = 0; j < columns; j += VECTORS * LANES) {
+    const Index count = std::min(columns - j, VECTORS * LANES), vectors = (count + LANES - 1) / LANES;
+    for (Index i = 0; i < rows; i += ROWS)
+      fitting_tile<ROWS, VECTORS>(rows - i, vectors, depth, a.from(i, 0), b.from(0, j), write, c.from(i, j),
+                                  count - (vectors - 1) * LANES, upcoming);
+  }
+}
+
 // c[rows, columns] = or += a[rows, depth] b[depth, columns], where b fits the cache and is padded to whole lines.
 __attribute__((noinline)) inline void product(Index rows, Index columns, Index depth, Strided a, Rows b, Write write,
                                               Rows c, Upcoming* upcoming) {
-  for (Index j = 0; j < columns; j += TILE_VECTORS * LANES) {
-    const Index count = std::min(columns - j, TILE_VECTORS * LANES), vectors = (count + LANES - 1) / LANES;
-    for (Index i = 0; i < rows; i += TILE_ROWS)
-      fitting_tile(rows - i, vectors, depth, a.from(i, 0), b.from(0, j), write, c.from(i, j),
-                   count - (vectors - 1) * LANES, upcoming);
-  }
+  // A lone row has registers to spare and waits only for b, so it reads b's rows whole.
+  if (rows == 1) return tiles<1, LONE_ROW_VECTORS>(rows, columns, depth, a, b, write, c, upcoming);
+  tiles<TILE_ROWS, TILE_VECTORS>(rows, columns, depth, a, b, write, c, upcoming);
 }
 
 // The same, where the next b follows this one in memory.
