@@ -148,9 +148,15 @@ def check_rows(run, rng):
     close(d_x, d_out * factors * (x + bias > 0))
     close(d_bias, d_x.sum((0, 1), np.float64))
 
+    def norm(x, gain, offset):
+        return (x - x.mean(2, keepdims=True)) / np.sqrt(x.var(2, keepdims=True) + 1e-2) * gain + offset
+
+    close(run("Norm", [*inputs[2:], fixed[2:]], shape), norm(*inputs[2:]))
+    gradients = run("NormGrad", [*inputs[2:], fixed[2:], d_out], *[x.shape for x in inputs[2:]])
+    check_gradients(rng, norm, inputs[2:], d_out, gradients)
+
     def add_and_norm(x, bias, residual, gain, offset):
-        y = residual + (x + bias) * factors
-        return (y - y.mean(2, keepdims=True)) / np.sqrt(y.var(2, keepdims=True) + 1e-2) * gain + offset
+        return norm(residual + (x + bias) * factors, gain, offset)
 
     close(run("AddAndNorm", [*inputs, keys, fixed], shape), add_and_norm(*inputs))
     gradients = run("AddAndNormGrad", [*inputs, keys, fixed, d_out], *[x.shape for x in inputs])

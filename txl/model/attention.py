@@ -30,7 +30,7 @@ class Attention(nn.Cell):
         self.positions = relative(weights, layer, backend) if relative else None
         self.attend = Attend(weights, name, self.positions, backend)
         self.output = Linear(backend, weights.take(f"{name}.o_net.weight"))
-        self.norm = LayerNorm(weights, f"{name}.layer_norm")
+        self.norm = LayerNorm(weights, f"{name}.layer_norm", backend)
         self.residual = Residual(weights, f"{name}.o_net", self.norm, backend)
         kernels = backend.kernels if relative is SinusoidRelative else None
         self.fused = FusedAttend(weights, name, self.positions, kernels) if kernels else None

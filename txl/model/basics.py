@@ -42,18 +42,26 @@ class Linear(nn.Cell):
 
 
 class LayerNorm(nn.Cell):
-    def __init__(self, weights: Weights, name: str) -> None:
+    def __init__(self, weights: Weights, name: str, backend: Backend) -> None:
         super().__init__(auto_prefix=False)
         self.gain, self.bias = weights.take(f"{name}.weight"), weights.take(f"{name}.bias")
         self.normalize = ops.LayerNorm(-1, -1, weights.architecture.layer_norm_eps)
         self.ones = Tensor(np.ones(self.gain.shape, np.float32))
         self.zeros = Tensor(np.zeros(self.gain.shape, np.float32))
+        self.fused = None
+        if backend.kernels and weights.architecture.pre_lnorm:  # otherwise it is a part of `Residual`'s kernel
+            self.fused = operators.norm(backend.kernels)
+            self.epsilon = operators.constants(weights.architecture.layer_norm_eps)
 
     def construct(self, x: Tensor) -> Tensor:
+        if self.fused is not None:
+            return self.fused(x, self.gain, self.bias, self.epsilon)
         return self.normalize(x, self.gain, self.bias)[0]
 
     def of_constant(self, x: Tensor) -> Tensor:
         """For an `x` that takes no gradient. MindSpore 2.7's PyNative frees it before the gain's gradient reads it."""
+        if self.fused is not None:
+            return self.construct(x)
         return self.normalize(x, self.ones, self.zeros)[0] * self.gain + self.bias
 
 

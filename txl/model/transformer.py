@@ -81,7 +81,7 @@ class FeedForward(nn.Cell):
 
     def __init__(self, weights: Weights, name: str, backend: Backend) -> None:
         super().__init__(auto_prefix=False)
-        self.pre_lnorm, self.norm = weights.architecture.pre_lnorm, LayerNorm(weights, f"{name}.layer_norm")
+        self.pre_lnorm, self.norm = weights.architecture.pre_lnorm, LayerNorm(weights, f"{name}.layer_norm", backend)
         self.widen = Linear(backend, weights.take(f"{name}.CoreNet.0.weight"))
         self.activate = Activate(weights, f"{name}.CoreNet.0", backend)
         self.narrow = Linear(backend, weights.take(f"{name}.CoreNet.3.weight"))

@@ -71,6 +71,16 @@ def activate(library: Path) -> ops.Custom:
     return kernel(library, "Activate", _like_first, bprop=bprop)
 
 
+def norm(library: Path) -> ops.Custom:
+    """(x, gain, offset, constants(eps)) -> norm(x)"""
+    backward = kernel(library, "NormGrad", lambda *inputs: inputs[:3], 3)
+
+    def bprop(x: Tensor, gain: Tensor, offset: Tensor, fixed: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        return *backward(x, gain, offset, fixed, d_out), ops.zeros_like(fixed)
+
+    return kernel(library, "Norm", _like_first, bprop=bprop)
+
+
 def add_and_norm(library: Path) -> ops.Custom:
     """(x, bias, residual, gain, offset, keys_B, constants(site, rate, eps)) -> norm(residual + dropout(x + bias))"""
     backward = kernel(library, "AddAndNormGrad", lambda *inputs: inputs[:5], 5)

@@ -40,34 +40,68 @@ void parallel_sums(Index rows, Index width, float* const (&totals)[COUNT], Task 
 
 inline void add_to(float* sum, Floats x) { store(sum, load(sum) + x); }
 
-// The inputs of LayerNorm(residual + dropout(x + bias)).
-struct ResidualNorm {
-  Array<float> x, bias, residual, gain, offset;
-  RowMasks masks;  // the third constant is epsilon
+// LayerNorm, a row at a time. A row's input may be in the place of its output.
+struct RowNorm {
+  Array<float> gain, offset;
+  float epsilon = 0;
 
-  // Writes the row at `at`, with mean 0 and variance 1, to `out`. Returns the factor that scaled it.
-  template <class RowMask>
-  float normalise(Index at, RowMask mask, float* out) const {
-    const Index width = x.width();
-    Floats sum{}, squares{};
+  void forward(const float* x, float* out) const {
+    standardise(x, out);
+    for (Index i = 0, width = gain.width(); i < width; i++) out[i] = out[i] * gain[i] + offset[i];
+  }
+
+  // Adds the gradients of gain and offset to sums[0] and sums[1].
+  void backward(const float* x, const float* d_out, float* d_x, Rows sums) const {
+    const Index width = gain.width();
+    float* normal = d_x;  // until its gradient replaces it
+    const float factor = standardise(x, normal);
+    Floats sum{}, dot{};
     for_vectors(width, [&](Index i, Index n) {
-      const Floats y = load(residual + at + i, n) + (load(x + at + i, n) + load(bias + i, n)) * mask(i);
-      store(out + i, y, n);
-      sum += y;
+      const Floats d = load(d_out + i, n), y = load(normal + i, n), d_normal = d * load(gain + i, n);
+      sum += d_normal, dot += d_normal * y;
+      add_to(sums[0] + i, d * y), add_to(sums[1] + i, d);
     });
+    const float mean = sum_of(sum) / width, slope = sum_of(dot) / width;
+    for_vectors(width, [&](Index i, Index n) {
+      store(d_x + i, (load(d_out + i, n) * load(gain + i, n) - mean - load(normal + i, n) * slope) * factor, n);
+    });
+  }
+
+  // To mean 0 and variance 1. Returns the factor that scaled the row.
+  float standardise(const float* x, float* out) const {
+    const Index width = gain.width();
+    Floats sum{}, squares{};
+    for_vectors(width, [&](Index i, Index n) { sum += load(x + i, n); });
     const float mean = sum_of(sum) / width;
     for_vectors(width, [&](Index i, Index n) {
-      const Floats centred = load(out + i, n, mean) - mean;
+      const Floats centred = load(x + i, n, mean) - mean;
       squares += centred * centred;
     });
-    const float factor = 1 / std::sqrt(sum_of(squares) / width + float(masks.constants[2]));
-    for (Index i = 0; i < width; i++) out[i] = (out[i] - mean) * factor;
+    const float factor = 1 / std::sqrt(sum_of(squares) / width + epsilon);
+    for (Index i = 0; i < width; i++) out[i] = (x[i] - mean) * factor;
     return factor;
   }
 };
 
+// The inputs of LayerNorm(residual + dropout(x + bias)).
+struct ResidualNorm {
+  Array<float> x, bias, residual;
+  RowNorm norm;
+  RowMasks masks;
+
+  template <class RowMask>
+  void add(Index at, RowMask mask, float* out) const {
+    for_vectors(x.width(), [&](Index i, Index n) {
+      store(out + i, load(residual + at + i, n) + (load(x + at + i, n) + load(bias + i, n)) * mask(i), n);
+    });
+  }
+};
+
 ResidualNorm residual_norm(Call& call) {
-  return {call.next(), call.next(), call.next(), call.next(), call.next(), {call.next<int32_t>(), call.next<double>()}};
+  ResidualNorm in{
+      call.next(), call.next(), call.next(), {call.next(), call.next()}, {call.next<int32_t>(), call.next<double>()}};
+  in.norm.epsilon = in.masks.constants[2];
+  return in;
 }
 
 }  // namespace
@@ -114,14 +148,33 @@ KERNEL(ActivateGrad) {
   });
 }
 
+KERNEL(Norm) {
+  const auto x = call.next();
+  const RowNorm norm{call.next(), call.next(), float(call.next<double>()[0])};
+  const auto out = call.next();
+  const Index width = x.width();
+  parallel_runs(x.rows(), run_length(width), [&](Index begin, Index end) {
+    for (Index at = begin * width; at < end * width; at += width) norm.forward(x + at, out + at);
+  });
+}
+
+KERNEL(NormGrad) {
+  const auto x = call.next();
+  const RowNorm norm{call.next(), call.next(), float(call.next<double>()[0])};
+  const auto d_out = call.next(), d_x = call.next(), d_gain = call.next(), d_offset = call.next();
+  const Index width = x.width();
+  parallel_sums(x.rows(), width, {d_gain, d_offset}, [&](Index begin, Index end, Rows sums) {
+    for (Index at = begin * width; at < end * width; at += width) norm.backward(x + at, d_out + at, d_x + at, sums);
+  });
+}
+
 KERNEL(AddAndNorm) {
   const ResidualNorm in = residual_norm(call);
   const auto out = call.next();
-  const Index width = out.width();
-  parallel_runs(out.rows(), run_length(width), [&](Index begin, Index end) {
+  parallel_runs(out.rows(), run_length(out.width()), [&](Index begin, Index end) {
     in.masks.for_rows(out, begin, end, [&](Index at, auto mask) {
-      in.normalise(at, mask, out + at);
-      for (Index i = 0; i < width; i++) out[at + i] = out[at + i] * in.gain[i] + in.offset[i];
+      in.add(at, mask, out + at);
+      in.norm.forward(out + at, out + at);
     });
   });
 }
@@ -133,19 +186,11 @@ KERNEL(AddAndNormGrad) {
   const Index width = d_out.width();
   parallel_sums(d_out.rows(), width, {d_bias, d_gain, d_offset}, [&](Index begin, Index end, Rows sums) {
     in.masks.for_rows(d_out, begin, end, [&](Index at, auto mask) {
-      float* normal = d_x + at;  // until its gradient replaces it
-      const float factor = in.normalise(at, mask, normal);
-      Floats sum{}, dot{};
+      in.add(at, mask, d_residual + at);
+      in.norm.backward(d_residual + at, d_out + at, d_residual + at, sums.from(1));
       for_vectors(width, [&](Index i, Index n) {
-        const Floats d = load(d_out + at + i, n), y = load(normal + i, n), d_normal = d * load(in.gain + i, n);
-        sum += d_normal, dot += d_normal * y;
-        add_to(sums[1] + i, d * y), add_to(sums[2] + i, d);
-      });
-      const float mean = sum_of(sum) / width, slope = sum_of(dot) / width;
-      for_vectors(width, [&](Index i, Index n) {
-        const Floats d = (load(d_out + at + i, n) * load(in.gain + i, n) - mean - load(normal + i, n) * slope) * factor;
-        const Floats dropped = d * mask(i);
-        store(d_residual + at + i, d, n), store(d_x + at + i, dropped, n);
+        const Floats dropped = load(d_residual + at + i, n) * mask(i);
+        store(d_x + at + i, dropped, n);
         add_to(sums[0] + i, dropped);
       });
     });
