@@ -19,8 +19,8 @@ optim: adamw
 weight_decay: 0.1
 lr: 0.002
 warmup_step: 200
-max_step: 8000
-eval_interval: 2000
+max_step: 3600
+eval_interval: 1800
 
 test_tgt_len: 128
 test_mem_len: 384
