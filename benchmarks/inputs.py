@@ -3,6 +3,7 @@
 `run.py` starts it as a process, because a child's peak memory counts its parent's.
 """
 
+import itertools
 import json
 import shutil
 import sys
@@ -66,22 +67,23 @@ def _write(config: Config, vocabulary: Vocabulary, folder: Path) -> dict:
     }
 
 
-def product_rate(size: int = 2048) -> float:
-    """The best rate of a large float32 product, in FLOP/s, by MindSpore's library or by the kernels."""
+def product_rate() -> float:
+    """The best rate of a square float32 product, in FLOP/s, by MindSpore's library or by the kernels."""
     quiet_framework()
     from mindspore import Tensor, ops
 
     from txl.model.kernels import find_kernels, operators
 
-    square, seconds = Tensor(np.random.default_rng(0).standard_normal((size, size), np.float32)), []
-    library = find_kernels("auto")
-    for multiply in [ops.MatMul(), *([operators.matmul(library, transpose=False)] if library else [])]:
-        until = time.perf_counter() + 1.5
+    library, rates = find_kernels("auto"), []
+    multipliers = [ops.MatMul(), *([operators.matmul(library, transpose=False)] if library else [])]
+    for size, multiply in itertools.product((512, 1024, 2048), multipliers):
+        square = Tensor(np.random.default_rng(0).standard_normal((size, size), np.float32))
+        until = time.perf_counter() + 0.6
         while time.perf_counter() < until:
             began = time.perf_counter()
             multiply(square, square).asnumpy()
-            seconds.append(time.perf_counter() - began)
-    return 2 * size**3 / min(seconds)
+            rates.append(2 * size**3 / (time.perf_counter() - began))
+    return max(rates)
 
 
 if __name__ == "__main__":
