@@ -72,7 +72,7 @@ def product_rate() -> float:
     quiet_framework()
     from mindspore import Tensor, ops
 
-    from txl.model.kernels import find_kernels, operators
+    from txl.kernels import find_kernels, operators
 
     library, rates = find_kernels("auto"), []
     multipliers = [ops.MatMul(), *([operators.matmul(library, transpose=False)] if library else [])]

@@ -18,10 +18,10 @@ from compressors import compressed_bpc
 from sides import txl, txl_environment
 from study_plan import ARMS, SHARED, STEPS
 
+from txl.disk import write_file
 from txl.errors import TxlError
 from txl.extras import require
 from txl.storage import read_metrics
-from txl.storage.files import write_file
 
 PARTS = ("claims", "best")
 PRESET = "enwik8_30min"

@@ -4,7 +4,7 @@ import numpy as np
 
 import txl
 from txl.config import load_config
-from txl.data.feed import Feed
+from txl.data.batches.feed import Feed
 from txl.model.shapes import Architecture
 from txl.runtime import start
 from txl.storage import read_metrics
@@ -95,7 +95,7 @@ def take_step(trainer):
     from mindspore import Tensor
 
     chunks = trainer.feed.chunks(trainer.progress.step)
-    return trainer.step(*(Tensor(array) for chunk in chunks for array in chunk.columns())).asnumpy()
+    return trainer.step(*(Tensor(array) for chunk in chunks for array in chunk.columns())).asnumpy()[:4]
 
 
 def gradients_of_step(model_settings, state, tokens, step, **settings):

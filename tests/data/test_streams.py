@@ -4,8 +4,8 @@ import pytest
 from tests.helpers import GivenIds
 from txl import InputError
 from txl.config import Span, load_config
-from txl.data.feed import Feed
-from txl.data.streams import Stream, Tails, Timetable, cut_segment, scoring_streams, training_streams
+from txl.data.batches.feed import Feed
+from txl.data.batches.streams import Stream, Tails, Timetable, cut_segment, scoring_streams, training_streams
 
 
 def feed_of(size=200, ranks=1, **settings):

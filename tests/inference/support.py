@@ -10,7 +10,7 @@ from tests.helpers import TINY, random_state, write_text
 from txl.cli.main import main
 from txl.config import load_config
 from txl.data import open_corpus
-from txl.data.streams import scoring_streams
+from txl.data.batches.streams import scoring_streams
 from txl.model.reference import reference_log_probs
 from txl.model.shapes import Architecture
 from txl.storage import open_checkpoint, write_checkpoint

@@ -1,6 +1,6 @@
 import pytest
 
-from txl.model.kernels.library import BuildError, build, compiler
+from txl.kernels.library import BuildError, build, compiler
 
 
 @pytest.fixture(scope="session")

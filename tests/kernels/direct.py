@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 
-from txl.model.kernels.library import load
+from txl.kernels.library import load
 
 SITE = 1234567891
 

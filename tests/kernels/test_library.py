@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from txl.errors import InputError
-from txl.model.kernels import find_kernels
-from txl.model.kernels import library as module
+from txl.kernels import find_kernels
+from txl.kernels import library as module
 
 
 @pytest.fixture(autouse=True)

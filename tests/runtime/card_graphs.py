@@ -45,7 +45,7 @@ def main(folder, device, chip, settings):
 
     from tests.helpers import GivenIds
     from txl.callbacks.progress import Progress
-    from txl.data.feed import Feed
+    from txl.data.batches.feed import Feed
     from txl.inference.build import build_model
     from txl.inference.reader import Inspector, token_losses
     from txl.training.trainer import Trainer

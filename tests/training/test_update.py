@@ -67,8 +67,9 @@ def test_updates_equal_numpys(settings, mode):
     for t in range(1, 4):
         gradients = {name: rng.normal(size=value.shape) for name, value in state.items()}
         gradients["r_r_bias"] *= 1e-7  # small enough for epsilon's place to matter
-        sums = [np.array(1.0), np.array(0.0), *weights.split(gradients)]
-        trainer.step_cell.update(Tensor(0.05, ms.float32), ms.mutable(tuple(Tensor(x.astype("f")) for x in sums)))
+        given = ms.mutable(tuple(Tensor(x.astype("f")) for x in weights.split(gradients)))
+        rate, loss, overflows, measures = (Tensor(x, ms.float32) for x in (0.05, 1.0, 0.0, [1.0]))
+        trainer.step_cell.update(rate, given, loss, overflows, measures)
         clipped = numpy_clip(settings, gradients)
         state = {name: numpy_update(settings, name, state[name], clipped[name], slots, t) for name in state}
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from txl.cli.flags import Parser, given_settings
 from txl.cli.train import resolve
 from txl.config import Config, load_config, redact, stated_settings
-from txl.config.schema import DeviceSettings
+from txl.config.groups.device import DeviceSettings
 from txl.errors import InputError
 from txl.runtime.environment import planned_ranks, started_by
 

@@ -13,7 +13,7 @@ from dataclasses import fields
 
 from txl.cli.flags import add_config_flag, add_foreign_flags, add_settings, given_flags
 from txl.config import load_config
-from txl.config.schema import DataSettings
+from txl.config.groups.data import DataSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,15 @@
 """How one setting is declared: its default, its help and the values that it allows."""
 
 import math
+from collections.abc import Callable
 from dataclasses import Field, dataclass, field
 from types import UnionType
 from typing import Any, get_args, get_origin
 
 from txl.errors import InputError
+
+# Settings that act only under a condition: their names, the condition in words, and its test.
+Conditions = tuple[tuple[str, str, Callable[[Any], object]], ...]
 
 KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 

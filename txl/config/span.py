@@ -1,14 +1,9 @@
 """How much text one pass reads and remembers, in training, validation and testing."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
 from txl.errors import InputError
-
-if TYPE_CHECKING:
-    from txl.config.schema import Config
 
 VARLEN_MARGIN = 15  # a varlen segment is at most this much longer than tgt_len
 
@@ -39,7 +34,7 @@ class Span:
         return self.ext_len + self.tgt_len
 
 
-def training_span(config: Config) -> Span:
+def training_span(config: Any) -> Span:
     return Span(
         tgt_len=config.tgt_len + (VARLEN_MARGIN if config.varlen else 0),
         mem_len=config.mem_len,
@@ -49,7 +44,7 @@ def training_span(config: Config) -> Span:
     )
 
 
-def validation_span(config: Config) -> Span:
+def validation_span(config: Any) -> Span:
     """Segments of eval_tgt_len that keep training's attention length."""
     grown = "mem_len" if config.mem_len else "ext_len"
     length = getattr(config, grown) + config.tgt_len - config.eval_tgt_len
@@ -62,7 +57,7 @@ def validation_span(config: Config) -> Span:
     return replace(training_span(config), tgt_len=config.eval_tgt_len, **{grown: length})
 
 
-def testing_span(config: Config) -> Span:
+def testing_span(config: Any) -> Span:
     """The default of `txl eval`: the test_* settings, and validation's where they are unset."""
     given = {name: getattr(config, f"test_{name}") for name in ("tgt_len", "mem_len", "clamp_len", "same_length")}
     return replace(validation_span(config), **{name: value for name, value in given.items() if value is not None})

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from difflib import get_close_matches
+from itertools import pairwise
 from typing import Any
 
 from txl.config.setting import KINDS, Setting
@@ -66,3 +67,8 @@ def nearest_hint(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name most like a mistyped one, or nothing."""
     matches = get_close_matches(name.lower()[:100], known, n=1)
     return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def check_rising(name: str, values: tuple[int, ...]) -> None:
+    if any(before >= after for before, after in pairwise(values)):
+        raise InputError(f"{name} is {shown(values)}. Each must be above the one before.")

@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from txl.config import load_config, stated_settings
+from txl.config.groups.data import DataSettings
 from txl.config.load import Source
-from txl.config.schema import DataSettings
 from txl.convert.architecture import fit_weights, read_architecture, token_count
 from txl.convert.foreign import Foreign, Settings
 from txl.convert.settings import settle

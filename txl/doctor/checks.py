@@ -13,7 +13,7 @@ from mindspore import Tensor
 from txl.callbacks.progress import Progress
 from txl.config import Config, load_config
 from txl.data import Corpus, open_corpus, resolve_clusters
-from txl.data.feed import Feed
+from txl.data.batches.feed import Feed
 from txl.inference.build import build_model
 from txl.inference.reader import token_losses
 from txl.model.backend import Backend

@@ -3,8 +3,8 @@
 import numpy as np
 
 from txl.config import Config
+from txl.kernels import find_kernels
 from txl.model.backend import Backend
-from txl.model.kernels import find_kernels
 from txl.model.shapes import Architecture
 from txl.model.transformer import MemTransformerLM
 from txl.model.weights import State

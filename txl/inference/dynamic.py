@@ -17,7 +17,7 @@ import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from txl.config import Span
-from txl.data.streams import Readable, Segment, Tails, cut_segment, scoring_streams
+from txl.data.batches.streams import Readable, Segment, Tails, cut_segment, scoring_streams
 from txl.errors import InputError
 from txl.inference.reader import BaseReader
 from txl.model.recurrence import Recurrence

@@ -12,7 +12,7 @@ import numpy as np
 
 from txl.config import Span
 from txl.data import Corpus
-from txl.data.streams import deal, pick, scoring_streams
+from txl.data.batches.streams import deal, pick, scoring_streams
 from txl.errors import InputError
 from txl.inference.reader import BaseReader, Reader
 from txl.model.transformer import MemTransformerLM

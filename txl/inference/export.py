@@ -11,14 +11,14 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from txl.config import Span
-from txl.data.streams import Stream, cut_segment
+from txl.data.batches.streams import Stream, cut_segment
+from txl.disk import building
 from txl.errors import InputError, TxlError
 from txl.extras import require
 from txl.inference.reader import Inspector
 from txl.inference.targets import new_file
 from txl.model.recurrence import Recurrence
 from txl.model.transformer import MemTransformerLM
-from txl.storage.files import building
 
 FORMATS = (".mindir", ".onnx", ".ckpt")
 INPUTS, OUTPUTS = ["tokens", "position", "length", "memory"], ["log_probs", "next_memory"]

@@ -10,7 +10,7 @@ from mindspore import Tensor
 
 from txl.config import Span
 from txl.data import Vocabulary
-from txl.data.streams import Segment
+from txl.data.batches.streams import Segment
 from txl.inference.reader import Reader
 from txl.inference.sampling import Sampling
 from txl.model.cache import Cache

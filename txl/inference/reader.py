@@ -10,7 +10,7 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from txl.config import Span
-from txl.data.streams import Readable, Segment, Stream, Tails, cut_segment, spread
+from txl.data.batches.streams import Readable, Segment, Stream, Tails, cut_segment, spread
 from txl.errors import InputError
 from txl.model.cache import Cache, Prime
 from txl.model.transformer import MemTransformerLM

@@ -10,7 +10,7 @@ import numpy as np
 
 from txl.config import Span
 from txl.data import Vocabulary
-from txl.data.streams import SPARE, Stream, Tails
+from txl.data.batches.streams import SPARE, Stream, Tails
 from txl.errors import InputError
 from txl.inference.reader import Reader
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from txl.data import Ids, Vocabulary
+from txl.disk import building
 from txl.runtime import Ranks
-from txl.storage.files import building
 
 ROWS_AT_ONCE = 1 << 16
 

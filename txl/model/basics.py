@@ -4,9 +4,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
+from txl.kernels import operators
 from txl.model.backend import Backend
 from txl.model.dropout import Dropout, WithDropout
-from txl.model.kernels import operators
 from txl.model.weights import Weights
 
 

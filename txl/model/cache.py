@@ -7,9 +7,9 @@ from mindspore import Tensor, nn, ops
 
 from txl.config import Span
 from txl.config.model_checks import is_relative
+from txl.kernels.operators import PANEL, round_up
 from txl.model.attention import Attention, split_keys_and_values
 from txl.model.fused import FusedLayerCache
-from txl.model.kernels.operators import PANEL, round_up
 from txl.model.transformer import MemTransformerLM
 from txl.model.view import SpanReader, View, blocked, encode_distances, farthest_distance, from_end
 from txl.model.weights import buffer

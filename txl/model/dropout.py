@@ -9,8 +9,8 @@ import zlib
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from txl.kernels import operators
 from txl.model.backend import Backend
-from txl.model.kernels import operators
 
 _BLOCK = 1 << 15  # elements hashed at a time, to stay in the CPU's cache
 

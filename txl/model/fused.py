@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import mindspore as ms
 from mindspore import Tensor, nn
 
+from txl.kernels import operators
+from txl.kernels.operators import LINE, PANEL, round_up
 from txl.model.dropout import WithDropout
-from txl.model.kernels import operators
-from txl.model.kernels.operators import LINE, PANEL, round_up
 from txl.model.view import View
 from txl.model.weights import Weights, buffer
 

@@ -6,9 +6,9 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
+from txl.kernels import operators
 from txl.model.backend import Backend
 from txl.model.basics import Linear, Product
-from txl.model.kernels import operators
 from txl.model.view import HIDDEN_SCORE
 from txl.model.weights import Weights
 

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 from txl.config import Config, config_from_dict, config_to_dict
 from txl.data import Vocabulary
+from txl.disk import building, checksum, refuse_newer, to_json
 from txl.errors import InputError
-from txl.storage.files import building, checksum, refuse_newer, to_json
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"

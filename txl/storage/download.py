@@ -4,9 +4,9 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
+from txl.disk import checksum, erase, write_file
 from txl.errors import InputError
 from txl.storage.checkpoint import MANIFEST, Checkpoint, read_manifest
-from txl.storage.files import checksum, erase, write_file
 from txl.storage.marker import MARKER, run_id
 from txl.storage.metrics import METRICS
 from txl.storage.remote import AbsentError, Remote

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from txl.disk import locked, write_file
 from txl.errors import InputError
 from txl.storage.checkpoint import MANIFEST, WEIGHTS, Checkpoint, read_manifest
 from txl.storage.download import RemoteShelf, fetch
-from txl.storage.files import locked, write_file
 from txl.storage.marker import MARKER, is_run, local_run_id, run_id
 from txl.storage.metrics import METRICS, Row, parse_rows, read_rows
 from txl.storage.remote import Remote, is_remote, local_path

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatch
 from pathlib import Path
 
+from txl.disk import refuse_newer
 from txl.errors import InputError
 from txl.storage.checkpoint import MANIFEST
-from txl.storage.files import refuse_newer
 from txl.storage.shelf import CHECKPOINTS
 
 FORMAT_VERSION = 1

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from txl.disk import to_json, write_file, writing
 from txl.errors import InputError
-from txl.storage.files import to_json, write_file, writing
 
 METRICS = "metrics.jsonl"
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from txl.disk import building, write_file
 from txl.errors import TxlError
 from txl.storage.checkpoint import MANIFEST, DamagedError, read_manifest
 from txl.storage.download import fetch, remote_manifests
-from txl.storage.files import building, write_file
 from txl.storage.marker import MARKER, new_marker, refuse_strangers, run_id
 from txl.storage.metrics import METRICS
 from txl.storage.remote import AbsentError, Remote

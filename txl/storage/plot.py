@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from txl.config import redact
+from txl.disk import building
 from txl.errors import InputError
 from txl.extras import require
-from txl.storage.files import building
 from txl.storage.locate import read_metrics
 from txl.storage.metrics import Row
 

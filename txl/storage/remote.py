@@ -13,9 +13,9 @@ from urllib.parse import unquote, urlsplit
 
 from txl.config import redact
 from txl.config.cache import cache_folder
+from txl.disk import PARTIAL, building
 from txl.errors import InputError, TxlError
 from txl.extras import require
-from txl.storage.files import PARTIAL, building
 
 logger = logging.getLogger(__name__)
 

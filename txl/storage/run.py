@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 
 from txl.config import Config, config_to_dict, redact
+from txl.disk import building, locked, sync, write_file, writing
 from txl.errors import InputError, TxlError
 from txl.storage.checkpoint import MANIFEST, Checkpoint, DamagedError, read_manifest, write_checkpoint
-from txl.storage.files import building, locked, sync, write_file, writing
 from txl.storage.locate import located
 from txl.storage.marker import MARKER, is_run, local_run_id, new_marker, refuse_strangers
 from txl.storage.metrics import METRICS, Row, append_row, key, read_rows, write_rows

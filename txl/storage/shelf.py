@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from txl.disk import PARTIAL, discard, erase, sync, writing
 from txl.errors import InputError
 from txl.storage.checkpoint import Checkpoint, DamagedError, read_manifest
-from txl.storage.files import PARTIAL, discard, erase, sync, writing
 from txl.storage.metrics import METRICS, read_rows
 
 logger = logging.getLogger(__name__)

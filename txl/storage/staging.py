@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from txl.config import Config
+from txl.disk import PARTIAL, erase, locked
 from txl.errors import InputError
-from txl.storage.files import PARTIAL, erase, locked
 from txl.storage.remote import Remote, is_remote, local_path
 
 logger = logging.getLogger(__name__)

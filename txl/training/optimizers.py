@@ -8,7 +8,7 @@ import numpy as np
 from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 
 from txl.config import Config
-from txl.model.kernels import operators
+from txl.kernels import operators
 from txl.model.weights import Piece
 
 Gradients = tuple[Tensor, ...]

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from txl.config import Config, redact
-from txl.config.schema import ConventionSettings
+from txl.config.groups.model import ConventionSettings
 from txl.data import Corpus, open_corpus, resolve_clusters
-from txl.data.streams import training_streams
+from txl.data.batches.streams import training_streams
 from txl.errors import InputError
 from txl.model.shapes import architecture_of
 from txl.model.weights import initial_state

@@ -19,7 +19,7 @@ from txl.callbacks.stop import Alarm, Stop
 from txl.callbacks.validate import Validate
 from txl.config import Config, redact, validation_span
 from txl.data import Corpus
-from txl.data.feed import Feed
+from txl.data.batches.feed import Feed
 from txl.errors import SAVED_BUT_UNFINISHED
 from txl.inference.build import build_model
 from txl.inference.evaluate import AbandonedError, Evaluation, Evaluator

@@ -7,17 +7,18 @@ from contextlib import nullcontext
 
 import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor, nn
+from mindspore import Tensor, nn
 
 from txl.callbacks.progress import Progress
 from txl.config import Config
-from txl.data.feed import Feed
+from txl.data.batches.feed import Feed
 from txl.errors import TxlError
 from txl.model.recurrence import Memory
 from txl.model.transformer import MemTransformerLM
 from txl.runtime import Runtime, cached_graph
 from txl.training.schedule import learning_rate
 from txl.training.step import Accumulate, TrainStep
+from txl.training.update import Report
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class Trainer:
                 with cached_graph(self._graph_key(columns)) if self._first and n == 0 else nullcontext():
                     sums, self._memories[n] = cell.backward(_variable(memory), *columns[n * width : (n + 1) * width])
                 total = sums if total is None else self._accumulate(_variable(total), _variable(sums))
-            report = cell.update(rate, _variable(total))
+            report = cell.update(rate, _variable(total[2:]), total[0], total[1], total[0].reshape(1))  # type: ignore[index]
         place = self.feed.timetable.place(progress.step)
         self.epoch, self._first = place.epoch, False
         self.tokens += place.length * self.config.batch_size
@@ -74,8 +75,8 @@ class Trainer:
         """Wait for the steps under way, and bring `progress` up to date. It raises if the run has diverged."""
         progress, reports, self._unread = self.progress, self._unread, []
         for step, report in enumerate(reports, progress.step - len(reports) + 1):
-            loss, norm, applied, self.loss_scale = report.asnumpy().tolist()
-            progress.count_step(loss, norm, bool(applied))
+            loss, norm, applied, self.loss_scale, _ = Report.of(report)
+            progress.count_step(loss, norm, applied)
             if not applied and not self.step_cell.loss_scale.tolerates_overflow:
                 raise _diverged(f"The {'gradient' if math.isfinite(loss) else 'loss'} of step {step} is not finite.")
             if progress.skips_in_a_row >= MOST_SKIPS_IN_A_ROW:
@@ -83,14 +84,7 @@ class Trainer:
 
     def state(self, *, copy: bool = True) -> dict[str, np.ndarray]:
         """All that a resumed run needs besides weights and progress, whatever its ranks. Every rank must call this."""
-        update = self.step_cell.update
-        state = {scalar.name: scalar.asnumpy() for scalar in self._scalars()}
-        for slot, parameters in update.optimizer.slots.items():
-            values = [parameter.asnumpy() for parameter in parameters]
-            whole = self.model.weights.join(
-                values if update.shards is None else update.shards.wholes_of(values), copy=copy
-            )
-            state.update({f"optimizer.{slot}.{name}": value for name, value in whole.items()})
+        state = self.step_cell.update.state(copy=copy)
         numbers = self.feed.stream_numbers.ravel()
         for layer in range(len(self._memories[0])):
             rows = self.ranks.gather(np.concatenate([memory[layer].asnumpy() for memory in self._memories]))
@@ -100,20 +94,10 @@ class Trainer:
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         assert self._first, "a graph that has run may keep its old scalars"
-        update = self.step_cell.update
-        for scalar in self._scalars():
-            scalar.set_data(Tensor(state[scalar.name]))
-        for slot, parameters in update.optimizer.slots.items():
-            whole = {name: state[f"optimizer.{slot}.{name}"] for name in self.model.architecture.shapes()}
-            for parameter, value in zip(parameters, self.model.weights.split(whole), strict=True):
-                parameter.set_data(Tensor(value if update.shards is None else update.shards.share_of(value)))
+        self.step_cell.update.restore(state)
         layers = range(len(self._memories[0]))
         # A spare row gets the last stream's memory, which does no harm: it has no targets.
         self._memories = [tuple(Tensor(state[f"memory.{n}"][rows]) for n in layers) for rows in self._stream_numbers]
-
-    def _scalars(self) -> list[Parameter]:
-        scale = self.step_cell.loss_scale
-        return [self.step_cell.update.optimizer.updates, scale.factor, scale.calm_steps]
 
 
 def _variable(tensors: Sequence[Tensor] | None) -> tuple[Tensor, ...]:

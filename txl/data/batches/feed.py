@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from txl.config import Config, training_span
+from txl.data.batches.streams import Segment, Tails, Timetable, cut_segment, deal, pick, spread, training_streams
 from txl.data.corpus import Corpus
 from txl.data.ids import Ids
-from txl.data.streams import Segment, Tails, Timetable, cut_segment, deal, pick, spread, training_streams
 
 
 class Chunk(NamedTuple):
