@@ -23,7 +23,7 @@ import numpy as np
 
 from txl.config import Config
 from txl.data import open_corpus
-from txl.data.cache import SETTLE_SECONDS
+from txl.data.ids.cache import TRUST_TIMES_AFTER
 
 MB = 1_000_000
 TARGETS = {"enwik8": (100, 5.0), "wt103": (500, 120.0)}  # megabytes of text, and seconds to prepare them
@@ -73,7 +73,7 @@ def costs(dataset: str, megabytes: float) -> dict[str, Cost]:
         os.environ.update(TXL_CACHE=f"{scratch}/cache", TXL_OFFLINE="1")
         folder = Path(scratch, dataset)
         in_fresh_process(make_corpus, dataset, folder, int(megabytes * MB))
-        time.sleep(SETTLE_SECONDS)  # a file that was just written is hashed again at each opening
+        time.sleep(TRUST_TIMES_AFTER)  # a file that was just written is hashed again at each opening
         found = {job: in_fresh_process(measure, dataset, folder, job == "read") for job in ("prepare", "open", "read")}
     for job, cost in found.items():
         print(

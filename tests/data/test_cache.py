@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.data.helpers import corpus_at, prose, put, text_of
-from txl.data import encode
+from txl.data.ids import encode
 from txl.errors import InputError
 
 TEXT = prose()

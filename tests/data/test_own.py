@@ -35,7 +35,7 @@ def test_ids_do_not_depend_on_where_blocks_end(tokenizer, separator, tmp_path, m
     put(tmp_path, {"a.txt": TEXT.replace("\n", separator)})
     whole = corpus_at(tmp_path, tokenizer=tokenizer).fingerprint
     monkeypatch.setenv("TXL_CACHE", str(tmp_path / ".cache"))
-    for module in ("files", "text", "encode"):
+    for module in ("files.content", "text.plain", "ids.encode"):
         monkeypatch.setattr(f"txl.data.{module}.BLOCK", 64)
     assert corpus_at(tmp_path, tokenizer=tokenizer).fingerprint == whole
 
@@ -163,7 +163,7 @@ BAD_FILES = [
 
 @pytest.mark.parametrize("name, content, cause", BAD_FILES, ids=[f"{name} {cause}" for name, _, cause in BAD_FILES])
 def test_a_bad_file_is_named_for_what_it_is(name, content, cause, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr("txl.data.files.SIZE_ALLOWANCE", 200_000)
+    monkeypatch.setattr("txl.data.files.content.SIZE_ALLOWANCE", 200_000)
     with pytest.raises(InputError, match=cause):
         corpus_at(put(tmp_path_factory.mktemp("bad"), {name: content}) / name, tokenizer="char")
 

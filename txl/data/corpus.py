@@ -10,15 +10,15 @@ import numpy as np
 
 from txl.config import Config
 from txl.config.cache import cache_folder
-from txl.data.cache import prepared
-from txl.data.demo import find_demo
-from txl.data.encode import COUNTS_FILE, FACTS_FILE, OFFSETS_FILE, encode_splits
-from txl.data.ids import Ids, ShuffledSentences, StoredIds, id_type
-from txl.data.layouts import find_standard
-from txl.data.own import find_own
-from txl.data.source import SPLITS, Source
+from txl.data.ids.cache import prepared
+from txl.data.ids.encode import COUNTS_FILE, FACTS_FILE, OFFSETS_FILE, encode_splits
+from txl.data.ids.stored import Ids, ShuffledSentences, StoredIds, id_type
+from txl.data.ids.vocabulary import MODEL_FILE, SYMBOLS_FILE, Vocabulary
 from txl.data.standard import STANDARD, WORD_LIST
-from txl.data.vocabulary import MODEL_FILE, SYMBOLS_FILE, Vocabulary
+from txl.data.text.demo import find_demo
+from txl.data.text.official import find_standard
+from txl.data.text.own import find_own
+from txl.data.text.source import SPLITS, Source
 from txl.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from txl.data.text import is_json_lines, read_json_lines, read_text
+from txl.data.text.plain import is_json_lines, read_json_lines, read_text
 from txl.errors import InputError
 
 STDIN = "-"

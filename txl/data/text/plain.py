@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from txl.config.files import BYTE_ORDER_MARKS
-from txl.data.files import BLOCK, read_bytes
+from txl.data.files.content import BLOCK, read_bytes
 from txl.errors import InputError
 
 _NOT_RECORDS = {"[": "a JSON array", "```": "a Markdown code fence", "//": "a comment", "#": "a comment"}

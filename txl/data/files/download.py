@@ -12,8 +12,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from txl.config import redact
-from txl.data.cache import locked
-from txl.data.files import BLOCK, head_of, refuse_stand_in
+from txl.data.files.content import BLOCK, head_of, refuse_stand_in
+from txl.data.ids.cache import locked
 from txl.data.standard import STANDARD, Download
 from txl.errors import InputError
 

@@ -8,12 +8,21 @@ from functools import cached_property
 
 import numpy as np
 
-from txl.data.schemes import Scheme, make_scheme
+from txl.data.ids.pieces import Pieces
+from txl.data.ids.schemes import BillionWords, Bytes, Enwik8, Scheme, Text8, Treebank, WikiText, Words
 from txl.data.standard import STANDARD
 from txl.errors import InputError
 
 FORMAT = 1
 SYMBOLS_FILE, MODEL_FILE = "vocabulary.json", "sentencepiece.model"
+
+
+def make_scheme(name: str, lower_case: bool = False, model: bytes = b"") -> Scheme:
+    if name == "word":
+        return Words(lower_case)
+    if name == "sentencepiece":
+        return Pieces(model)
+    return {kind.name: kind for kind in (Scheme, Bytes, Enwik8, Text8, WikiText, Treebank, BillionWords)}[name]()
 
 
 class Vocabulary:

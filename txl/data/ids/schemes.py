@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 
 import numpy as np
 
-from txl.data import prose
+from txl.data.ids import prose
 
 
 class Numbering(dict[str, int]):
@@ -145,13 +145,3 @@ class BillionWords(Words):
     def cut(self, text: str) -> Iterable[str]:
         symbols = ("<S> " + text.replace("\n", " <S> <S> ")).split()
         return symbols[:-1] if text.endswith("\n") else symbols
-
-
-def make_scheme(name: str, lower_case: bool = False, model: bytes = b"") -> Scheme:
-    if name == "word":
-        return Words(lower_case)
-    if name == "sentencepiece":
-        from txl.data.pieces import Pieces
-
-        return Pieces(model)
-    return {kind.name: kind for kind in (Scheme, Bytes, Enwik8, Text8, WikiText, Treebank, BillionWords)}[name]()

@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from txl.config import Config
-from txl.data.files import BLOCK
-from txl.data.ids import StoredIds, block_offsets, id_type
-from txl.data.schemes import Bytes, Numbering, Scheme, make_scheme
+from txl.data.files.content import BLOCK
+from txl.data.ids.pieces import choose_model
+from txl.data.ids.schemes import Bytes, Numbering, Scheme
+from txl.data.ids.stored import StoredIds, block_offsets, id_type
+from txl.data.ids.vocabulary import Vocabulary, make_scheme
 from txl.data.standard import STANDARD, WORD_LIST
-from txl.data.text import whole_lines
-from txl.data.vocabulary import Vocabulary
+from txl.data.text.plain import whole_lines
 from txl.errors import InputError
 
 FACTS_FILE, COUNTS_FILE, OFFSETS_FILE = "corpus.json", "counts.npy", "offsets.npy"
@@ -68,8 +69,6 @@ def _new_scheme(config: Config, folder: Path) -> Scheme:
     if config.dataset != "text":
         return make_scheme(STANDARD[config.dataset].scheme if config.dataset in STANDARD else "byte")
     if config.tokenizer == "sentencepiece":
-        from txl.data.pieces import choose_model
-
         return make_scheme("sentencepiece", model=choose_model(config, folder / "train"))
     return make_scheme(config.tokenizer, config.lower_case)
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from txl.config import Config
-from txl.data.files import BLOCK, head_of, is_archive, is_hidden, read_bytes, unpack
-from txl.data.schemes import Bytes
-from txl.data.source import SPLITS, Source, move_tail, write_blocks
-from txl.data.text import character_start, evident_encoding, is_json_lines, read_json_lines, read_text
-from txl.data.vocabulary import Vocabulary
+from txl.data.files.content import BLOCK, head_of, is_archive, is_hidden, read_bytes, unpack
+from txl.data.ids.schemes import Bytes
+from txl.data.ids.vocabulary import Vocabulary
+from txl.data.text.plain import character_start, evident_encoding, is_json_lines, read_json_lines, read_text
+from txl.data.text.source import SPLITS, Source, move_tail, write_blocks
 from txl.errors import InputError
 
 logger = logging.getLogger(__name__)

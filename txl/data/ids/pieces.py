@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from txl.config import Config
-from txl.data.schemes import Scheme
+from txl.data.ids.schemes import Scheme
 from txl.errors import InputError
 from txl.extras import require
 

@@ -5,7 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from txl.data.source import SPLITS, Source, write_blocks
+from txl.data.text.source import SPLITS, Source, write_blocks
 from txl.errors import InputError
 
 PASSAGE_BYTES = 8192

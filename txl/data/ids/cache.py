@@ -12,13 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from txl.config.cache import cache_folder
-from txl.data.files import BLOCK
+from txl.data.files.content import BLOCK
 from txl.errors import InputError
 
 VERSION = 1  # raise it whenever the same files and settings would give other ids or another layout
 SIZES_FILE = "sizes.json"
 # An edit this soon after the last may leave a file's times unchanged, so they are not yet trusted.
-SETTLE_SECONDS = 2.0
+TRUST_TIMES_AFTER = 2.0
 
 
 def prepared(files: Sequence[Path], settings: object, build: Callable[[Path], None]) -> Path:
@@ -76,7 +76,7 @@ def _content_digest(files: Sequence[Path], stamps: list[tuple[str, int, int, int
     note = _root() / "digests" / _digest(stamps)
     if note.is_file() and len(noted := note.read_text()) == 64:
         return noted
-    settled = all(time.time() - changed / 1e9 > SETTLE_SECONDS for *_, changed in stamps)
+    trusted = all(time.time() - changed / 1e9 > TRUST_TIMES_AFTER for *_, changed in stamps)
     top = os.path.commonpath([file.parent for file in files])
     digest = hashlib.sha256()
     for path, (_, _, size, _, _) in zip(files, stamps, strict=True):
@@ -84,7 +84,7 @@ def _content_digest(files: Sequence[Path], stamps: list[tuple[str, int, int, int
         with path.open("rb") as file:
             while block := file.read(BLOCK):
                 digest.update(block)
-    if settled:
+    if trusted:
         with contextlib.suppress(OSError):  # a read-only cache is only slower
             _subfolder("digests").joinpath(note.name).write_text(digest.hexdigest())
     return digest.hexdigest()

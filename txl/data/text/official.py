@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from txl.config import Config
-from txl.data.download import download_corpus
-from txl.data.files import is_archive, is_hidden, read_bytes, unpack
-from txl.data.source import SPLITS, Source, move_tail, write_blocks
+from txl.data.files.content import is_archive, is_hidden, read_bytes, unpack
+from txl.data.files.download import download_corpus
 from txl.data.standard import STANDARD, WORD_LIST
-from txl.data.text import read_text
+from txl.data.text.plain import read_text
+from txl.data.text.source import SPLITS, Source, move_tail, write_blocks
 from txl.errors import InputError
 
 RAW = "raw"  # the role of enwik8's or text8's one file; other roles are the splits and WORD_LIST

@@ -1,0 +1,1 @@
+"""Step 2: from files of any format to the plain text of each split."""
