@@ -25,6 +25,8 @@ COMMANDS = {
     "convert": "import a checkpoint of another implementation",
     "export": "write a model for use outside txl",
     "average": "average checkpoints' weights",
+    "sweep": "train every combination of some settings",
+    "compare": "tabulate runs, with the mean and spread over seeds",
     "plot": "draw runs' learning curves",
     "launch": "train on several cards or machines",
     "doctor": "check that this machine can train",
