@@ -14,7 +14,7 @@ from txl.config.groups.data import DataSettings
 from txl.config.load import Source
 from txl.convert.architecture import fit_weights, read_architecture, token_count
 from txl.convert.foreign import Foreign, Settings
-from txl.convert.settings import settle
+from txl.convert.settings import merge_settings
 from txl.convert.sources import read_foreign
 from txl.convert.vocabularies import (
     CORPUS_INFO,
@@ -54,7 +54,7 @@ def convert(
     foreign = read_foreign(Path(source).expanduser())
     read_architecture(foreign)  # a file that is no model is refused before its vocabulary is asked for
     vocabulary, given["dataset"] = _vocabulary(foreign, given, vocab)
-    final = settle(foreign, given)
+    final = merge_settings(foreign, given)
     weights = fit_weights(foreign, final)
     count = sum(weight.size for weight in weights.values())
     logger.info("Read %s (%s): %d layers, %s parameters.", foreign.path, foreign.kind, final.n_layer, f"{count:,}")

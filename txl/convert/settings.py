@@ -15,7 +15,7 @@ from txl.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# The tensors settle these. Others, such as div_val and the ties, may fit more than one value.
+# The tensors decide these. Others, such as div_val and the ties, may fit more than one value.
 CERTAIN = (
     "n_layer",
     "n_head",
@@ -31,7 +31,7 @@ CERTAIN = (
 LENGTHS = ("tgt_len", "mem_len", "clamp_len", "same_length")
 
 
-def settle(foreign: Foreign, given: Settings) -> Config:
+def merge_settings(foreign: Foreign, given: Settings) -> Config:
     """The user's settings win over the source's, and those over assumptions. None may contradict the tensors."""
     seen = read_architecture(foreign)
     _refuse_contradictions(foreign, seen, foreign.stated, "the source's settings say")
