@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import os
@@ -97,6 +98,40 @@ def test_a_line_with_no_token_has_no_loss_and_a_foreign_symbol_is_refused_by_lin
     assert [(row["tokens"], row["loss"] is None) for row in rows] == [(0, True), (0, True), (2, False)]
     assert command("score", path, tmp_path / "good.txt").splitlines()[2] == f"{rows[2]['loss']:.5f}\t2\tab"
     assert "Line 2" in command.refusal("score", path, tmp_path / "bad.txt") and "'z'" in command.errors
+
+
+HOSTILE = {
+    '"an open quote': '"an open quote',
+    "a\ttab": "a\\ttab",
+    "\x1b[2Jclear\x9b": "\\x1b[2Jclear\\x9b",
+    "two\nlines": "two\\nlines",
+    "=1+1": "'=1+1",
+    " @SUM(A1)": "' @SUM(A1)",
+    "last": "last",
+}
+
+
+def test_text_stays_text_in_the_table_and_is_exact_in_json(tmp_path, command):
+    path = save(tmp_path, Vocabulary.from_symbols(["<eos>", "<unk>", "=1+1", '"', "\x1b[2J"], "wt2"))
+    (tmp_path / "lines.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in HOSTILE))
+    (tmp_path / "tokens.txt").write_text('=1+1 " \x1b[2J')
+
+    def column(*arguments):
+        return [text for _, _, text in csv.reader(command("score", path, *arguments).splitlines(), delimiter="\t")]
+
+    assert column(tmp_path / "lines.jsonl") == list(HOSTILE.values())
+    assert column(tmp_path / "tokens.txt", "--per_token")[1:] == ["'=1+1", '"', "\\x1b[2J", "<eos>"]
+    assert [row["text"] for row in command.json("score", path, tmp_path / "lines.jsonl")] == list(HOSTILE)
+
+
+def test_no_token_is_a_formula_in_the_file_of_token_losses(tmp_path, command):
+    path = save(tmp_path, Vocabulary.from_symbols(["<eos>", "<unk>", "=1+1", '"', "@-@"], "wt2"))
+    (tmp_path / "wiki.test.tokens").write_text('a =1+1 " @-@\n')
+
+    command("eval", path, "--dataset", "wt2", "--datadir", tmp_path, "--token_losses", tmp_path / "losses.tsv")
+
+    rows = csv.DictReader((tmp_path / "losses.tsv").read_text().splitlines(), delimiter="\t")
+    assert [row["token"] for row in rows] == ["'=1+1", '"', "'@-@", "<eos>"]
 
 
 TEXTS = ["naïve\x0c line\u2028", "", " b "]

@@ -2,6 +2,7 @@
 
 Each line is read alone, from empty memory, as if after a line end. Its own end is scored too.
 A file named *.jsonl is read as JSON Lines, with one result for each record.
+The table escapes control codes, quotation marks and spreadsheet formulas. --json has the exact text.
 
 examples:
   txl score --ckpt_path runs/tiny sentences.txt
@@ -32,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from txl.inference.texts import read_lines
+    from txl.storage.cells import cell
 
     settings = given_settings(args)
     if args.context and settings.get("batch_size", 1) != 1:
@@ -48,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
             facts = {name: getattr(score, name) for name in ("text", "tokens", "loss", "total", "unknown")}
             print_json(facts | {"symbols": symbols, "losses": score.losses.tolist()} if args.per_token else facts)
             continue
-        print(f"{score.loss:.5f}", score.tokens, score.text.replace("\n", "\\n"), sep="\t", flush=True)
+        print(f"{score.loss:.5f}", score.tokens, cell(score.text), sep="\t", flush=True)
         for symbol, loss in zip(symbols, score.losses, strict=False):
-            print(f"\t{loss:.5f}\t{symbol}")
+            print(f"\t{loss:.5f}\t{cell(symbol)}")
     return 0

@@ -7,6 +7,7 @@ import numpy as np
 from txl.data import Ids, Vocabulary
 from txl.disk import building
 from txl.runtime import Ranks
+from txl.storage.cells import cell
 
 ROWS_AT_ONCE = 1 << 16
 
@@ -27,9 +28,7 @@ class TokenLosses:
         losses, scored = ranks.sum(self._losses), ranks.sum(self._scored)
         if ranks.rank > 0:
             return
-        # A bare quotation mark would swallow rows in most readers of tables.
-        symbols = [vocabulary.symbol(id_) for id_ in range(len(vocabulary))]
-        symbols = ['"' + symbol.replace('"', '""') + '"' if '"' in symbol else symbol for symbol in symbols]
+        symbols = [cell(vocabulary.symbol(id_)) for id_ in range(len(vocabulary))]
         with building(path) as partial, partial.open("w", encoding="utf-8") as file:
             file.write("position\tid\ttoken\tloss\n")
             for start in range(0, len(self.ids), ROWS_AT_ONCE):
