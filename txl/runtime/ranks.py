@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from txl.runtime import pulse
+
 # A collective holds one piece from every rank on the device, so this bounds its memory.
 PIECE_WORDS = 1 << 22
 
@@ -69,6 +71,7 @@ def _exchange(array: np.ndarray, collective: Any, copies: int) -> np.ndarray:
     received = np.empty((copies, len(words)), np.float32)
     for start in range(0, len(words), PIECE_WORDS):
         piece = slice(start, start + PIECE_WORDS)
+        pulse.meet()
         received[:, piece] = collective(Tensor(words[piece])).asnumpy().reshape(copies, -1)
     exact = np.ascontiguousarray(received.view(np.uint8)[:, : array.nbytes])
     return exact.reshape(-1).view(array.dtype).reshape(copies, *array.shape)
