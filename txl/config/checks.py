@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from txl.config.groups import data, device, model, optimizer, run
+from txl.config.limits import check_limits
 from txl.config.model_checks import check_positions, check_span, is_relative
 from txl.config.span import testing_span, training_span, validation_span
 from txl.errors import InputError
@@ -27,6 +28,7 @@ def check_combinations(config: Any) -> None:
         raise InputError("test_mem_len is 0, which leaves same_length nothing to see. Set test_same_length to false.")
     for span_of in (training_span, validation_span, testing_span):
         check_span(config, span_of(config))
+    check_limits(config)
 
 
 def _check_effects(config: Any) -> None:
