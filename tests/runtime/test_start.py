@@ -120,6 +120,17 @@ def test_the_scheduler_only_serves(machine, plain_environment, monkeypatch):
     assert calls.mock_calls == [call.init()]
 
 
+@pytest.mark.parametrize("role", ["MS_SCHED", "MS_WORKER"])
+def test_a_mindcluster_pod_is_a_machine_that_needs_the_launcher(machine, plain_environment, role):
+    calls = machine("Ascend")
+    plain_environment.update(MS_ROLE=role, MS_WORKER_NUM="16", MS_LOCAL_WORKER="8", MS_NODE_RANK="0")
+    serve_if_scheduler()
+    assert planned_ranks() == (0, 1)
+    with pytest.raises(InputError, match="txl launch"):
+        started()
+    assert calls.mock_calls == []
+
+
 def test_a_ranks_share_of_threads_reaches_mindspore(machine, plain_environment):
     calls = machine()
     plain_environment["TXL_THREADS"] = "3"

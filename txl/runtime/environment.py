@@ -39,9 +39,14 @@ def rank_table() -> str | None:
     return os.environ.get("RANK_TABLE_FILE") or os.environ.get("MINDSPORE_HCCL_CONFIG_PATH") or None
 
 
+def is_pod() -> bool:
+    """Whether MindCluster started this process. Its variables are msrun's, but describe a machine and not a rank."""
+    return "MS_LOCAL_WORKER" in os.environ and "MS_NODE_ID" not in os.environ
+
+
 def started_by() -> str | None:
     """What started this process as a rank: the three ways that MindSpore's `init()` knows, or None."""
-    if os.environ.get("MS_ROLE"):
+    if os.environ.get("MS_ROLE") and not is_pod():
         return "msrun"
     if os.environ.get("OMPI_COMM_WORLD_SIZE"):
         return "mpirun"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from txl.config.schema import Config
 from txl.errors import InputError, TxlError
 from txl.runtime.devices import choose_device
-from txl.runtime.environment import assigned_card, planned_ranks, quiet_framework, started_by, whole_number
+from txl.runtime.environment import assigned_card, is_pod, planned_ranks, quiet_framework, started_by, whole_number
 from txl.runtime.graph_cache import want_cached_graph
 from txl.runtime.ranks import Ranks
 
@@ -56,6 +56,8 @@ def start(config: Config) -> Runtime:
     global _first_start
     quiet_framework()
     serve_if_scheduler()
+    if is_pod() and os.environ.get("MS_ROLE"):  # each pod would work alone, and all in one folder
+        raise InputError("This is a MindCluster pod. Start the work with `txl launch`, such as `txl launch train`.")
     if os.environ.get("MS_SIMULATION_LEVEL"):
         raise InputError("MS_SIMULATION_LEVEL is set, which makes MindSpore return zeros for every result. Unset it.")
     if _first_start is None:
@@ -68,7 +70,7 @@ def start(config: Config) -> Runtime:
 
 def serve_if_scheduler() -> None:
     """msrun starts its scheduler with the workers' command line. In that process, serve the workers and exit."""
-    if os.environ.get("MS_ROLE") != "MS_SCHED":
+    if os.environ.get("MS_ROLE") != "MS_SCHED" or is_pod():
         return
     # Slurm signals every process of a job, and the workers need their scheduler until they have saved.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
