@@ -1,0 +1,1 @@
+"""MindSpore's `init()` asks only for the version."""
