@@ -12,6 +12,7 @@ import pytest
 import txl
 from tests.convert.support import SYMBOLS, assert_refused, losses_of, write_vocabulary
 from txl.cli.main import main
+from txl.config import load_config
 from txl.convert import as_checkpoint, convert
 from txl.storage import open_checkpoint
 
@@ -86,6 +87,15 @@ def test_a_vocabulary_is_rebuilt_from_the_corpus_only_if_it_fits(source, tmp_pat
     checkpoint = convert(source, "ours", datadir=write_wikitext(Path("wikitext-2"), SYMBOLS[1:]))
     assert list(checkpoint.vocabulary.symbols) == SYMBOLS
     assert (checkpoint.config.dataset, checkpoint.config.datadir) == ("wt2", str(tmp_path / "wikitext-2"))
+
+
+def test_a_runs_corpus_gives_the_vocabulary_only_to_a_model_that_has_none(source, tmp_path):
+    run = load_config(dataset="wt2", datadir=write_wikitext(tmp_path / "text", SYMBOLS[:0:-1]))
+    with as_checkpoint(source, corpus=run) as converted:
+        assert list(open_checkpoint(converted).vocabulary.symbols) == ["<eos>", *SYMBOLS[:0:-1]]
+    write_vocabulary(source)
+    with as_checkpoint(source, corpus=load_config(dataset="ptb")) as converted:
+        assert open_checkpoint(converted).vocabulary.encode("café Café").tolist() == [2, 1]  # PTB would lower the case
 
 
 @pytest.mark.parametrize(

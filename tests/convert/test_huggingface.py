@@ -81,6 +81,12 @@ def test_pickled_shards_give_the_same_model(torch, folder):
     assert_refused(folder, "1 of the model's 2 shards")
 
 
+def test_a_compiled_models_names_give_the_same_model(folder):
+    weights = folder / "model.safetensors"
+    save_file({f"_orig_mod.{name}": value for name, value in load_file(weights).items()}, weights)
+    assert_scores_as_saved(folder)
+
+
 def test_bfloat16_weights_are_widened(torch, folder, tmp_path):
     from safetensors.torch import save_file as save_torch
 

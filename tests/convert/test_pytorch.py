@@ -127,10 +127,21 @@ def test_every_architecture_is_read_from_the_authors_own_state_dict(shared, save
         assert [getattr(checkpoint.config, key) for key in told] == [settings[key] for key in told], name
 
 
-def test_a_training_scripts_wrapping_is_removed_and_named(save, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("part", "wrapped"),
+    [
+        ("", "module."),
+        ("", "_orig_mod."),
+        ("", "module._orig_mod."),
+        ("", "_orig_mod.module."),
+        ("layers.1.", "layers.1._orig_mod."),
+    ],
+)
+def test_a_training_scripts_wrapping_is_removed_and_named(save, tmp_path, caplog, part, wrapped):
     caplog.set_level("INFO")
     state = random_state()
-    path = save({f"module.{name}": value for name, value in state.items()}, lambda s: {"state_dict": s, "epoch": 3})
+    renamed = {name.replace(part, wrapped, 1): value for name, value in state.items()}
+    path = save(renamed, lambda s: {"state_dict": s, "epoch": 3})
     assert_same_weights(convert(path, tmp_path / "ours"), state)
     assert "not weights: epoch" in caplog.text
 

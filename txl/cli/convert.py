@@ -1,10 +1,10 @@
 """Import a checkpoint of another Transformer-XL implementation, so that it scores here as it did there.
 
-SOURCE is the authors' PyTorch model.pt, their TensorFlow checkpoint, a Hugging Face folder or a
-ModelZoo .ckpt. The architecture is read from the tensors. No code in any file is run.
+SOURCE is the authors' PyTorch model.pt, their TensorFlow checkpoint, a Hugging Face folder, NVIDIA's
+checkpoint_best.pt or a ModelZoo .ckpt. The architecture is read from the tensors. No code in any file is run.
 
-The vocabulary comes from cache.pt, cache.pkl, vocab.pkl, vocab.bin or vocab.txt, beside the model
-or in --datadir. Without one it is rebuilt from the corpus that --dataset and --datadir name.
+The vocabulary comes from the checkpoint, or from cache.pt, cache.pkl, vocab.pkl, vocab.bin or vocab.txt beside
+it or in --datadir. Without one it is rebuilt from the corpus that --dataset and --datadir name.
 
 examples:
   txl convert LM-TFM/model.pt runs/imported --dataset enwik8 --datadir data/enwik8

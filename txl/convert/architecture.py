@@ -12,6 +12,7 @@ from txl.config import Config
 from txl.convert.foreign import Foreign, Settings, Tensors, embedding_projection
 from txl.errors import InputError
 from txl.model.shapes import state_shapes
+from txl.storage.cells import visible
 
 logger = logging.getLogger(__name__)
 
@@ -137,4 +138,4 @@ def summary(names: Iterable[str], most: int = 5) -> str:
     """Names for a message, with an optimizer's copies of the weights counted by kind."""
     kinds = Counter(re.sub(r"^(moment\w\.|adam_\w\.).+|.+(/Adam(?:_1)?)$", r"\1*\2", name) for name in names)
     parts = [f"{kind} ({count})" if count > 1 else kind for kind, count in kinds.items()]
-    return ", ".join(parts[:most]) + (f" and {len(parts) - most} more" if len(parts) > most else "")
+    return visible(", ".join(parts[:most])) + (f" and {len(parts) - most} more" if len(parts) > most else "")

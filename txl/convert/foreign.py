@@ -1,6 +1,7 @@
 """What every reader returns, and how it opens another tool's files."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ class Foreign:
     tensors: Tensors  # a tied tensor appears under each of its names
     stated: Settings = field(default_factory=dict)  # what the source's files and code fix
     assumed: Settings = field(default_factory=dict)  # the format's likeliest values for what they leave open
+    vocabulary: dict[str, Any] = field(default_factory=dict)  # if the file holds one: as in the authors' cache.pt
     left_out: list[str] = field(default_factory=list)  # tensors that are not weights
     their_names: dict[str, str] = field(default_factory=dict)  # for messages
 
@@ -79,6 +81,11 @@ def settings_from(path: Path, entries: Mapping[str, Any], names: str, **renamed:
         return stated_settings({name: entries[key] for name, key in theirs.items() if entries.get(key) is not None})
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name without what DataParallel and torch.compile add. A part may be compiled alone."""
+    return re.sub(r"^(module\.|_orig_mod\.)+|(?<=\.)_orig_mod\.", "", name)
 
 
 def reverse_clusters(tensors: Tensors) -> None:

@@ -16,6 +16,7 @@ from txl.convert.foreign import (
     settings_from,
     tie_projection,
     tie_tables,
+    unwrapped,
 )
 from txl.convert.pickles import unpickle
 from txl.errors import InputError
@@ -37,7 +38,7 @@ def read(path: Path) -> Foreign:
     stated = settings_from(config_path, config, f"{STATED} {LENGTHS}", layer_norm_eps="layer_norm_epsilon")
 
     stored = {name: tensor for shard in _shards(path) for name, tensor in _load(shard).items()}
-    their_names = {name.removeprefix("transformer."): name for name in stored}
+    their_names = {unwrapped(name).removeprefix("transformer."): name for name in stored}
     tensors = {ours: stored[theirs] for ours, theirs in their_names.items()}
 
     with reading(path):
@@ -77,9 +78,8 @@ def _load(path: Path) -> Tensors:
         names = file.keys()
         if all(file.get_slice(name).get_dtype() != "BF16" for name in names):
             return {name: file.get_tensor(name) for name in names}
-        return pytorch.state_dict(path, require("safetensors.torch", "torch").load_file(path))[
-            0
-        ]  # NumPy lacks bfloat16
+        tensors = require("safetensors.torch", "torch").load_file(path)  # NumPy lacks bfloat16
+        return pytorch.state_dict(path, tensors)[0]
 
 
 def _gather_bias(tensors: Tensors, bias: str, *, shared: bool) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from txl.config import load_config, stated_settings
+from txl.config import Config, load_config, stated_settings
 from txl.config.groups.data import DataSettings
 from txl.config.load import Source
 from txl.convert.architecture import fit_weights, read_architecture, token_count
@@ -21,6 +21,7 @@ from txl.convert.vocabularies import (
     FILES,
     dataset_of,
     find_file,
+    find_vocabulary,
     read_corpus_info,
     read_vocabulary,
     rebuild_vocabulary,
@@ -35,11 +36,18 @@ logger = logging.getLogger(__name__)
 
 
 def convert(
-    source: str | Path, dest: str | Path, config: Source = None, *, vocab: str | Path | None = None, **settings: Any
+    source: str | Path,
+    dest: str | Path,
+    config: Source = None,
+    *,
+    vocab: str | Path | None = None,
+    corpus: Config | None = None,
+    **settings: Any,
 ) -> Checkpoint:
     """Write the foreign checkpoint `source` as the new checkpoint folder `dest`.
 
     `config` (a preset, file or mapping) and `settings` give what the source lacks. `vocab` is its vocabulary's file.
+    The data settings of `corpus` count only if the source has no vocabulary: a run may go on with any other text.
     """
     if "://" in str(source):
         raise InputError("A foreign checkpoint is read from a local path, not from a URL. Download it first.")
@@ -53,6 +61,8 @@ def convert(
 
     foreign = read_foreign(Path(source).expanduser())
     read_architecture(foreign)  # a file that is no model is refused before its vocabulary is asked for
+    if corpus and not (vocab or find_vocabulary(foreign, None)):
+        given = _data_settings(corpus) | given
     vocabulary, given["dataset"] = _vocabulary(foreign, given, vocab)
     final = merge_settings(foreign, given)
     weights = fit_weights(foreign, final)
@@ -76,6 +86,11 @@ def _is_ours(path: str | Path) -> bool:
     return is_checkpoint(Path(path).parent if is_part else path)
 
 
+def _data_settings(config: Config) -> Settings:
+    changed = (field.name for field in fields(DataSettings) if getattr(config, field.name) != field.default)
+    return {name: getattr(config, name) for name in ("dataset", *changed)}
+
+
 def _vocabulary(foreign: Foreign, given: Settings, vocab: str | Path | None) -> tuple[Vocabulary, str]:
     """The model's vocabulary, and the dataset that its checkpoint is evaluated on."""
     n_token, datadir = token_count(foreign), given.get("datadir")
@@ -83,11 +98,11 @@ def _vocabulary(foreign: Foreign, given: Settings, vocab: str | Path | None) -> 
     if info := find_file(foreign, datadir, CORPUS_INFO):
         named = read_corpus_info(info, n_token)
         dataset = dataset or named
-    path = Path(vocab).expanduser() if vocab else find_file(foreign, datadir, *FILES)
+    path = Path(vocab).expanduser() if vocab else find_vocabulary(foreign, datadir)
     if path and not path.is_file():
         raise InputError(f"The vocabulary {path} is not a file. Give one of {', '.join(FILES)} with --vocab.")
     if path:
-        vocabulary, named = read_vocabulary(path, n_token, dataset)
+        vocabulary, named = read_vocabulary(foreign, path, n_token, dataset)
         logger.info("Read %s: %s symbols, in the manner of %s.", path, f"{n_token:,}", named)
         return vocabulary, dataset or named
     if "dataset" not in given and not (dataset and datadir):

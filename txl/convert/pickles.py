@@ -47,7 +47,9 @@ RECORDS = {
     "torch.nn.modules.normalization": "LayerNorm",
     "torch.nn.modules.sparse": "Embedding",
     "torch.nn.backends.thnn": "_get_thnn_function_backend",  # early PyTorch put this in every module
-    "torch": "Size",  # and this in LayerNorm
+    "torch": "Size device float16 bfloat16 float32",  # and Size in LayerNorm
+    # NVIDIA's checkpoint_best.pt
+    "argparse": "Namespace",
     # cache.pt and cache.pkl
     "data_utils": "Corpus",
     "__main__": "Corpus",

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from txl.convert.foreign import Foreign, Settings, Tensors, reading, settings_from
+from txl.convert import nvidia
+from txl.convert.foreign import Foreign, Settings, Tensors, reading, settings_from, unwrapped
 from txl.convert.pickles import Record, attributes, unpickle
 from txl.errors import InputError
 from txl.extras import require
@@ -19,7 +20,8 @@ def read(path: Path) -> Foreign:
             tensors, stated = _arrays(path, dict(_module_tensors(content))), _module_settings(path, content)
             return Foreign(kind="PyTorch model", path=path, tensors=tensors, stated=stated)
         tensors, left_out = state_dict(path, content)
-        return Foreign(kind="PyTorch state dict", path=path, tensors=tensors, left_out=left_out)
+        saved = Foreign(kind="PyTorch state dict", path=path, tensors=tensors, left_out=left_out)
+        return nvidia.read(saved, attributes(content)) if nvidia.MARK in tensors else saved
 
 
 def state_dict(path: Path, content: Any) -> tuple[Tensors, list[str]]:
@@ -28,7 +30,7 @@ def state_dict(path: Path, content: Any) -> tuple[Tensors, list[str]]:
     wrapper = next((key for key in WRAPPERS if attributes(entries.get(key))), None)
     around = [key for key in entries if key != wrapper] if wrapper else []
     state = attributes(entries[wrapper]) if wrapper else entries
-    return _arrays(path, {name.removeprefix("module."): tensor for name, tensor in state.items()}), around
+    return _arrays(path, {unwrapped(name): tensor for name, tensor in state.items()}), around
 
 
 def _arrays(path: Path, state: dict[str, Any]) -> Tensors:

@@ -9,10 +9,20 @@ from txl.convert.pickles import is_torch_file
 from txl.errors import InputError
 
 FORMATS = (
-    "the authors' model.pt, their TensorFlow checkpoint (model.ckpt.index), a Hugging Face folder, or ModelZoo's .ckpt"
+    "the authors' model.pt, their TensorFlow checkpoint (model.ckpt.index), a Hugging Face folder, "
+    "NVIDIA's checkpoint_best.pt, or ModelZoo's .ckpt"
 )
 # A folder's weights, most wanted first. The released TensorFlow models keep theirs in model/.
-IN_FOLDER = ("model*.safetensors", "pytorch_model*.bin", "model.pt", "*.index", "model/*.index", "*.ckpt", "*.pt")
+IN_FOLDER = (
+    "model*.safetensors",
+    "pytorch_model*.bin",
+    "model.pt",
+    "checkpoint_best.pt",
+    "*.index",
+    "model/*.index",
+    "*.ckpt",
+    "*.pt",
+)
 NOT_MODELS = ("optimizer", "cache")
 
 

@@ -1,13 +1,16 @@
 """A foreign model's vocabulary: read from the file that its tool keeps, or rebuilt from the corpus."""
 
+import json
 import logging
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from txl.config import Config
 from txl.convert.foreign import Foreign, read_json, reading
 from txl.convert.pickles import attributes, text, unpickle
+from txl.convert.symbols import ADDED_TOKENS, added_tokens, ungarbled
 from txl.data import Vocabulary, open_corpus
 from txl.data.standard import STANDARD
 from txl.errors import InputError
@@ -26,6 +29,10 @@ def find_file(foreign: Foreign, datadir: str | None, *names: str) -> Path | None
     return next((path for path in paths if path.is_file()), None)
 
 
+def find_vocabulary(foreign: Foreign, datadir: str | None) -> Path | None:
+    return foreign.path if foreign.vocabulary else find_file(foreign, datadir, *FILES)
+
+
 def dataset_of(datadir: str | None) -> str | None:
     """The standard corpus that a folder is named for."""
     name = Path(datadir or "").name.lower()
@@ -42,9 +49,16 @@ def read_corpus_info(path: Path, n_token: int) -> str:
     return _standard(path, info.get("dataset"))
 
 
-def read_vocabulary(path: Path, n_token: int, dataset: str | None) -> tuple[Vocabulary, str]:
+def read_vocabulary(foreign: Foreign, path: Path, n_token: int, dataset: str | None) -> tuple[Vocabulary, str]:
     """The vocabulary in a file, and the standard dataset whose way of cutting text it follows."""
-    symbols, named = (_read_lines(path), None) if path.suffix.lower() == ".txt" else _read_pickle(path)
+    if path.suffix.lower() == ".txt":
+        symbols, named = _read_lines(path), None
+    else:
+        symbols, named = _pickled(path, foreign.vocabulary if path == foreign.path else attributes(unpickle(path)))
+    if not named:  # one that names its dataset was saved together with the corpus that it fits
+        lists = (folder / ADDED_TOKENS for folder in (path.parent, foreign.path.parent))
+        added = next((added_tokens(file, symbols, n_token) for file in lists if file.is_file()), [])
+        symbols = ungarbled(path, symbols, added) + added
     if len(symbols) != n_token:
         raise InputError(
             f"{path} has {len(symbols):,} symbols, but the model's embedding has {n_token:,}. "
@@ -77,8 +91,7 @@ def rebuild_vocabulary(foreign: Foreign, n_token: int, config: Config) -> Vocabu
     return vocabulary
 
 
-def _read_pickle(path: Path) -> tuple[list[str], str | None]:
-    content = attributes(unpickle(path))
+def _pickled(path: Path, content: dict[str, Any]) -> tuple[list[str], str | None]:
     symbols = attributes(content.get("vocab", content)).get("idx2sym")
     if not isinstance(symbols, list):
         raise InputError(f"{path} holds no vocabulary (idx2sym). Give one of {', '.join(FILES)} with --vocab.")
@@ -92,10 +105,11 @@ def _read_lines(path: Path) -> list[str]:
     with reading(path):
         raw = path.read_bytes()
     try:
-        content = raw.decode("utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+        content = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 at byte {error.start}. Save it as UTF-8.") from error
-    return [line.split()[0] for line in re.split(r"[\r\n]", content) if line.strip()]
+    # Only ASCII's spaces end a symbol, as a garbled one may hold a no-break space.
+    return re.findall(r"(?:^|[\r\n])[ \t]*(\S+)", content, re.ASCII)
 
 
 def _standard(path: Path, dataset: object) -> str:
