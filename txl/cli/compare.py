@@ -1,19 +1,29 @@
-"""Show runs' test losses.
+"""Tabulate runs: a row for each group that differs only in seed, with the mean and sample sd of its score.
 
-example:
-  txl compare runs/a runs/b
+Unfinished, failed and repeated runs are left out of a mean, each with a notice.
+There is a notice, too, when runs were scored on different text or lengths, or made by different code.
+
+examples:
+  txl compare runs/memory
+  txl compare runs/a runs/b --split valid --format latex > table.tex
 """
 
 import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="a run's folder")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="a run, or a folder of runs; local or a URL")
+    parser.add_argument("--split", choices=("test", "valid"), default="test", help="of the best checkpoint [test]")
+    parser.add_argument("--column", metavar="NAME", help="the score, such as bits_per_byte; unset: bpc or ppl")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--format", choices=("text", "markdown", "csv", "latex", "json"), help="of the table [text]")
+    output.add_argument("--json", action="store_const", const="json", dest="format", help="one JSON object a group")
 
 
 def run(args: argparse.Namespace) -> int:
-    from txl.storage import read_metrics
+    from txl.study.results import find_results
+    from txl.study.summary import summarise
+    from txl.study.tables import FORMATS
 
-    for path in args.paths:
-        print(path, *(row["loss"] for row in read_metrics(path) if row["event"] == "test"))
+    print(FORMATS[args.format or "text"](summarise(find_results(args.paths), args.split, args.column)))
     return 0

@@ -1,29 +1,110 @@
-"""Train every combination of some settings. All other flags are `txl train`'s.
+"""Train every combination of some settings, each in a run folder under FOLDER. Repeat the command to continue.
 
-example:
-  txl sweep runs/memory --vary mem_len=0,64 --vary seed=1,2 --config tiny
+FOLDER comes first. Flags that are not listed below are `txl train`'s, and hold for every run.
+Each card trains one run at a time; a CPU takes them in turn. A run that fails does not stop the others.
+Put a list, or a value with a comma, in brackets: --vary 'cutoffs=[500,2000],[1000]'.
+
+examples:
+  txl sweep runs/memory --config tiny --vary mem_len=0,64 --vary seed=1,2,3
+  txl sweep runs/gated --config tiny --vary model=none,examples/gated_feed_forward.py:GatedLM --jobs 2
 """
 
 import argparse
-import subprocess
-import sys
-from itertools import product
+import logging
+import os
+import shlex
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, NoReturn
+
+from txl.cli import train
+from txl.cli.flags import Parser
+from txl.config import config_to_dict, redact
+from txl.errors import InputError
+
+if TYPE_CHECKING:
+    from txl.study.preflight import Trial
+
+log = logging.getLogger(__name__)
+
+USAGE = "%(prog)s FOLDER --vary KEY=A,B ... [options] [the flags of txl train]"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", help="gets one run folder for each combination")
-    parser.add_argument("rest", nargs=argparse.REMAINDER, help="--vary KEY=A,B ..., and `txl train`'s flags")
+    def refuse(message: str) -> NoReturn:
+        raise InputError(f"The folder for the runs comes first: {USAGE % {'prog': parser.prog}}")
+
+    # Which flags there are depends on each combination's model, so all that follow the folder are read later.
+    parser.usage = USAGE
+    parser.error = refuse  # type: ignore[method-assign]
+    parser.add_argument("folder", metavar="FOLDER", help="a folder or URL for the runs")
+    parser.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    _add_options(parser)
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--vary", action="extend", nargs="+", metavar="KEY=A,B", help="a setting, or `config`, and its values")
+    add("--cards", metavar="N,N", help="use only these of the visible cards")
+    add("--jobs", type=int, metavar="N", help="runs at once on CPU, each with its share of the cores [1]")
+    add("--dry_run", action="store_true", help="check the settings, print each run's command, and stop")
 
 
 def run(args: argparse.Namespace) -> int:
-    from txl.cli.flags import Parser
+    from txl.disk import locked
+    from txl.launch.plan import python_environment
+    from txl.runtime.environment import started_by
+    from txl.runtime.probe import probe_device
+    from txl.storage.remote import is_remote, local_path
+    from txl.study import preflight
+    from txl.study.runner import Sweep
 
-    parser = Parser(prog="txl sweep")
-    parser.add_argument("--vary", action="append", required=True)
-    own, flags = parser.parse_known_args(args.rest)
-    axes = [[f"{key}={v}" for v in values.split(",")] for key, _, values in (text.partition("=") for text in own.vary)]
-    statuses = []
-    for choice in product(*axes):
-        words = [*flags, *(f"--{pair}" for pair in choice), f"--train_url={args.folder}/{','.join(choice)}"]
-        statuses.append(subprocess.run([sys.executable, "-m", "txl", "train", *words]).returncode)
-    return int(any(statuses))
+    parser = Parser(prog="txl sweep", description=__doc__, usage=USAGE)
+    _add_options(parser)
+    trials = _trials(args, parser.parse_known_args(args.rest, args)[1])
+    preflight.check_distinct(trials)
+    preflight.check_folders(args.folder, trials)
+    if args.dry_run:
+        print("\n".join(shlex.join(["txl", *map(redact, trial.arguments)]) for trial in trials))
+        return 0
+    if launcher := started_by():
+        raise InputError(f"A sweep starts its own processes, and this one was started as a rank ({launcher}).")
+    device, count = probe_device(trials[0].config.device_target, os.environ | python_environment())
+    seats = preflight.choose_seats(trials, device, count, args.cards, args.jobs)
+    preflight.check_data(trials)
+
+    busy = f"Another sweep is running in {args.folder}. Wait for it, or choose another folder."
+    with nullcontext() if is_remote(args.folder) else locked(local_path(args.folder), busy):
+        log.info("%d runs on %s, %d at a time, in %s", len(trials), device, min(len(seats), len(trials)), args.folder)
+        status = Sweep(trials, seats).run()
+    folder = shlex.quote(redact(args.folder))
+    log.info("%s", "Repeat the command to continue." if status else f"For the table, run: txl compare {folder}")
+    return status
+
+
+def _trials(args: argparse.Namespace, flags: list[str]) -> "list[Trial]":
+    """Each combination, read just as `txl train` will read it."""
+    from txl.study.grid import combinations, folder_name, read_axes, setting_name
+    from txl.study.preflight import Trial, blaming
+    from txl.study.results import inside
+
+    if not args.folder.strip():
+        raise InputError("The folder's name is empty. Give one, such as runs/study.")
+    if not args.vary:
+        raise InputError("There is nothing to vary. Give at least one --vary KEY=A,B, such as --vary seed=1,2,3.")
+    axes = read_axes(args.vary)
+    fixed = {setting_name(word.partition("=")[0]) for word in flags if word.startswith("--")}
+    if "train_url" in fixed | axes.keys():
+        raise InputError("A sweep names each run's folder itself, under its own. Leave out train_url.")
+    for name in fixed & axes.keys():
+        raise InputError(f"{name} is both varied and given as --{name}. Keep one.")
+
+    trials = []
+    for choice in combinations(axes):
+        words = [*flags, *(f"--{name}={value}" for name, value in choice.items())]
+        parser = Parser(prog="txl train")
+        train.add_arguments(parser)
+        with blaming(", ".join(f"{name}={value}" for name, value in choice.items())):
+            config = train.resolve(parser.parse_args(words))
+        name = folder_name(choice, config_to_dict(config))
+        trials.append(Trial(name=name, place=inside(args.folder, name), flags=words, config=config))
+    return trials
