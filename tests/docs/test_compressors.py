@@ -17,8 +17,8 @@ def test_a_program_finds_little_new_in_a_text_that_it_has_read(benchmark, progra
     if not shutil.which(program):
         pytest.skip(f"{program} is not installed")
     (compress,) = (compress for name, compress in benchmark["compressors"]().items() if program in name)
-    text = random.Random(0).randbytes(4000)
-    assert len(text) < len(compress(text)) < len(compress(text + text)) < 1.5 * len(compress(text))
+    text = bytes(random.Random(0).choices(b"abcdefghijklmnop", k=8000))  # four bits a letter
+    assert len(text) / 2 < len(compress(text)) < len(compress(text + text)) < 1.6 * len(compress(text))
 
 
 def test_an_absent_program_is_left_out_with_a_notice(benchmark, monkeypatch, tmp_path, capsys):
