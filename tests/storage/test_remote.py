@@ -12,6 +12,7 @@ import pytest
 from tests.conftest import ROOT
 from tests.storage.samples import at, contents, flip_a_bit, identity, resume, snapshot, steps, train
 from txl.config import load_config
+from txl.disk import write_file
 from txl.errors import InputError, TxlError
 from txl.storage import open_checkpoint, open_run, read_metrics, stage_data
 from txl.storage.remote import Remote, _s3_options
@@ -240,6 +241,110 @@ def test_a_run_that_takes_over_sends_again_what_the_earlier_one_pruned_meanwhile
         resume(second)
     machine()
     assert latest_of(memory_url) == (1, 0)
+
+
+def stored_files(url):
+    remote = Remote(url)
+    return {name: remote.read(name) for name in remote.files()}
+
+
+def local_files(folder):
+    return {str(name): content for name, content in snapshot(folder).items()}
+
+
+def begin_with_loose_files(run):
+    write_file(run.path / "provenance/first/command.txt", "txl train")
+    resume(run)
+    run.log_path.write_text("words")
+    run.record({"event": "train", "step": 1, "loss": 1.0})
+    run.save(**contents(1))
+    run._mirror.wait()
+
+
+@pytest.mark.parametrize(
+    ("url", "lost"),
+    [("s3", ""), ("memory", "config.yaml"), ("memory", "checkpoints/step-00000001/weights.safetensors")],
+    indirect=["url"],
+)
+def test_what_the_store_loses_in_mid_run_is_sent_again_with_the_next_save(url, lost):
+    with open_run(url) as run:
+        begin_with_loose_files(run)
+        Remote(url).delete(lost)
+        run.save(**contents(2))
+        run._mirror.wait()
+        assert stored_files(url) == local_files(run.path)
+    assert {"run.json", "config.yaml", "log.txt", "provenance/first/command.txt"} < stored_files(url).keys()
+
+
+def test_a_store_emptied_at_any_request_ends_whole(memory_url, store):
+    for number in itertools.count():
+        url, requests = f"{memory_url}-{number}", itertools.count()
+
+        def empty(path, url=url, requests=requests, number=number):
+            if not path.endswith(".upload.partial") or next(requests) != number:
+                return
+            files = Remote(url).fs.store
+            for name in [name for name in files if name.startswith(Remote(url).root + "/")]:
+                del files[name]
+
+        with open_run(url) as run:
+            begin_with_loose_files(run)
+            store.before = empty
+            run.record({"event": "train", "step": 2, "loss": 1.0})
+            run.save(**contents(2))
+            run._mirror.wait()
+            store.before = lambda path: None
+            assert stored_files(url) == local_files(run.path)
+        if next(requests) <= number:
+            break
+    assert number >= 5
+
+
+def test_a_store_that_keeps_nothing_never_counts_as_holding_the_run(memory_url, monkeypatch):
+    monkeypatch.setattr(Remote, "upload", lambda *_: None)
+    with pytest.raises(TxlError, match=r"not fully uploaded.*keeps losing"):
+        train(memory_url, {1: 1.0})
+
+
+def test_provenance_follows_the_run_from_machine_to_machine(url, machine):
+    for number, name in enumerate(["first", "second", "first"], 1):
+        machine(name)
+        with open_run(url) as run:
+            write_file(run.path / f"provenance/{number}/command.txt", f"start {number}")
+            resume(run)
+            run.save(**contents(number))
+    expected = {f"{number}/command.txt": f"start {number}".encode() for number in (1, 2, 3)}
+    assert local_files(run.path / "provenance") == stored_files(f"{url}/provenance") == expected
+
+
+def test_the_store_keeps_the_checkpoint_behind_a_test_score(memory_url, machine):
+    train(memory_url, {1: 2.0, 2: 3.0})
+    with open_run(memory_url) as run:
+        resume(run)
+        run.record({"event": "test", "step": 2, "best_step": 1, "loss": 2.5})
+    machine()
+    assert steps(train(memory_url, {3: 1.0, 4: 0.5}, keep_checkpoint_max=1)) == stored_steps(memory_url) == [1, 4]
+
+
+def test_s3_urls_honour_modelzoos_variable_unless_the_client_has_its_own(bucket, s3, s3_endpoint, monkeypatch):
+    monkeypatch.setenv("S3_ENDPOINT", "obs.region.invalid")
+    assert "endpoint_url" not in _s3_options("s3", None, None)
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert _s3_options("s3", None, None) == _s3_options("obs", None, None)
+    monkeypatch.setenv("S3_ENDPOINT", "minio.invalid")
+    assert "s3" not in _s3_options("s3", None, None)["config_kwargs"]
+
+    monkeypatch.setenv("S3_ENDPOINT", s3_endpoint)
+    assert Remote(f"s3://{bucket}/run").fs.endpoint_url == s3_endpoint
+    Remote(f"s3://{bucket}/run").upload(b"here", "file")
+    assert s3.cat(f"{bucket}/run/file") == b"here"
+
+
+def test_an_obs_bucket_that_cannot_be_listed_is_explained(bucket):
+    remote = Remote(f"obs://{bucket}/run")
+    remote.fs.ls = lambda path, detail: cut(path, "not implemented")
+    with pytest.raises(TxlError, match="use an object bucket"):
+        remote.names()
 
 
 def test_obs_is_reached_through_its_endpoint(bucket, s3, s3_endpoint, monkeypatch):

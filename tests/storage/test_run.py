@@ -116,6 +116,24 @@ def test_a_launchers_logs_are_no_obstacle(folder):
     assert before.items() < snapshot(train(folder, {1: 1.0})).items()
 
 
+def test_provenance_is_no_obstacle_and_is_kept(folder):
+    (folder / "provenance").mkdir(parents=True)
+    (folder / "provenance/start.json").write_text("kept")
+    assert (train(folder, {1: 1.0}) / "provenance/start.json").read_text() == "kept"
+
+
+def test_an_extended_or_restarted_run_keeps_the_checkpoint_behind_each_test_score(folder, tmp_path):
+    for best, losses in {1: {1: 3.0, 2: 4.0}, 4: {3: 2.5, 4: 2.0}}.items():
+        train(folder, losses, keep_checkpoint_max=1)
+        with open_run(folder) as run:
+            resume(run)
+            run.record({"event": "test", "step": max(losses), "best_step": best, "loss": 1.0})
+    assert steps(train(folder, {5: 1.0, 6: 0.5}, keep_checkpoint_max=1)) == [1, 4, 6]
+    with open_run(tmp_path / "other") as run:
+        run.adopt(folder)
+    assert steps(train(tmp_path / "other", {7: 0.1}, keep_checkpoint_max=1)) == [1, 4, 7]
+
+
 def test_a_run_copied_without_its_marker_still_continues(folder):
     (train(folder, {1: 1.0}) / "run.json").unlink()
     assert steps(train(folder, {2: 2.0})) == [1, 2]

@@ -1,6 +1,6 @@
 """The signs of life that a rank gives its launcher, through a small file that both have mapped.
 
-Without a launcher they go nowhere. Only the main thread gives them, since only its progress is the run's.
+Without a launcher they go nowhere. Only the main thread beats, since only its progress is the run's.
 """
 
 import ctypes

@@ -13,6 +13,7 @@ from txl.storage.shelf import CHECKPOINTS
 
 FORMAT_VERSION = 1
 MARKER = "run.json"
+PROVENANCE = "provenance"  # a folder of small files, which each start adds to before the run begins
 # What launchers, schedulers and shells put in a job's folder before the job starts. A run never touches these.
 _BYSTANDERS = (".*", "logs", "lost+found", "*.log", "*.out", "*.err")
 
@@ -46,7 +47,8 @@ def is_run(folder: Path) -> bool:
 
 def refuse_strangers(names: Iterable[str], where: object) -> None:
     """Refuse to start a run among somebody's files."""
-    strangers = sorted(name for name in names if not any(fnmatch(name, pattern) for pattern in _BYSTANDERS))
+    harmless = (*_BYSTANDERS, PROVENANCE)
+    strangers = sorted(name for name in names if not any(fnmatch(name, pattern) for pattern in harmless))
     if MANIFEST in strangers:
         raise InputError(f"{where} is a checkpoint, not a run. Give it as --restart_dir or --pretrained instead.")
     if strangers:

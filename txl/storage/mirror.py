@@ -11,9 +11,10 @@ from pathlib import Path
 
 from txl.disk import building, write_file
 from txl.errors import TxlError
+from txl.runtime import pulse
 from txl.storage.checkpoint import MANIFEST, DamagedError, read_manifest
 from txl.storage.download import fetch, remote_manifests
-from txl.storage.marker import MARKER, new_marker, refuse_strangers, run_id
+from txl.storage.marker import MARKER, PROVENANCE, new_marker, refuse_strangers, run_id
 from txl.storage.metrics import METRICS
 from txl.storage.remote import AbsentError, Remote
 from txl.storage.shelf import CHECKPOINTS, SET_ASIDE, SPARE, Shelf, newest_first, step_of
@@ -23,6 +24,11 @@ logger = logging.getLogger(__name__)
 # Stores have no lock that ends with its holder. So the last run to start owns the folder, and the one before stops.
 OWNER = ".owner"
 _CONTINUED = (METRICS, "log.txt", "config.yaml")
+ROUNDS = 3  # of one upload, to a store that loses files meanwhile
+
+
+class _LostFilesError(TxlError):
+    """The store lacks something that it has accepted."""
 
 
 class TakenOverError(TxlError):
@@ -47,7 +53,7 @@ class Mirror:
         self._token = (self.folder / OWNER).read_bytes()
         self._shelf = Shelf(self.folder)
         self._whole: dict[str, bytes] = {}  # the manifests of the store's whole checkpoints
-        self._sent: dict[Path, tuple[int, int]] = {}  # size and time of each loose file when it was last sent
+        self._sent: dict[str, tuple[int, int]] = {}  # size and time of each loose file when it was last sent
         self._worker = ThreadPoolExecutor(max_workers=1, thread_name_prefix="upload")
         self._turn = threading.Lock()
         self._queued: list[str] | None = None
@@ -61,6 +67,10 @@ class Mirror:
         ours_wins = further or self.is_owner()
         for name in () if ours_wins else _CONTINUED:
             with suppress(AbsentError):
+                self.remote.download(name, self.folder / name)
+        for name in self.remote.files(PROVENANCE):
+            is_plain = not any(part.startswith(".") for part in Path(name).parts)
+            if is_plain and not (ours_wins and (self.folder / name).exists()):
                 self.remote.download(name, self.folder / name)
         for name, manifest in manifests.items():
             ours = self._local_manifest(name)
@@ -106,6 +116,7 @@ class Mirror:
         return needed
 
     def wait(self) -> None:
+        pulse.beat(slow=True)
         self._worker.submit(lambda: None).result()
 
     def close(self) -> None:
@@ -117,7 +128,12 @@ class Mirror:
                 return
             self._sending, self._queued = self._queued, None
         try:
-            self._send_run(self._sending)
+            for _ in range(ROUNDS - 1):
+                with suppress(_LostFilesError, AbsentError):  # the second, if a file was lost half written
+                    self._send_run(self._sending)
+                    break
+            else:
+                self._send_run(self._sending)
             self.failure = None
         except Exception as error:  # a thread has nobody to raise to
             self.failure = error
@@ -129,11 +145,14 @@ class Mirror:
         self._check_owner()
         there = remote_manifests(self.remote)  # the run that this one took over may have pruned since the pull
         self._whole = {name: manifest for name, manifest in self._whole.items() if there.get(name) == manifest}
-        # Metrics go first: whoever resumes from a checkpoint needs every row up to it.
-        self._send_loose([self.folder / METRICS, self.folder / "config.yaml"])
+        if {OWNER, MARKER} & self._forget_lost(names):
+            self.claim()
+        # These go first: whoever resumes from a checkpoint needs its settings, and every row up to it.
+        self._send_loose([self.folder / METRICS, self.folder / "config.yaml", *_loose_files(self.folder / PROVENANCE)])
         for name in names:
             self._send_checkpoint(name)
-        self._send_loose(self._loose_files())
+        self._send_loose(path for path in _loose_files(self.folder) if path != self.folder / MARKER)
+        self._check_nothing_lost(names)
         stale = [name for name in newest_first(self.remote.names(CHECKPOINTS)) if names and name not in names]
         for name in stale:
             self._check_owner()
@@ -142,20 +161,31 @@ class Mirror:
 
     def _check_owner(self) -> None:
         if self.remote.read(OWNER) not in (self._token, None):
+            pulse.forbid_restart()  # which would take the run back
             raise TakenOverError(f"Another run has taken over {self.remote}, so this one no longer uploads.")
 
-    def _loose_files(self) -> Iterator[Path]:
-        """The log, the events and the like. It never enters checkpoints/, where a prune may be under way."""
-        for folder, subfolders, files in os.walk(self.folder):
-            subfolders[:] = [name for name in subfolders if name[0] != "." and name not in (CHECKPOINTS, SET_ASIDE)]
-            yield from (Path(folder, name) for name in sorted(files) if name[0] != ".")
+    def _forget_lost(self, checkpoints: Iterable[str], also: Iterable[str] = ()) -> set[str]:
+        """The files that the store should have by now, and lacks. Each is sent again, with all of its checkpoint."""
+        there = self.remote.files().keys()
+        lost = {OWNER, MARKER, *also, *self._sent} - there
+        self._sent = {name: stamp for name, stamp in self._sent.items() if name in there}
+        for name in self._whole.keys() & checkpoints:
+            files = (MANIFEST, *_present_files(self._shelf.folder / name))
+            if missing := {f"{CHECKPOINTS}/{name}/{file}" for file in files} - there:
+                self._withdraw(name)
+                lost |= missing
+        return lost
+
+    def _check_nothing_lost(self, checkpoints: Iterable[str] = (), also: Iterable[str] = ()) -> None:
+        if lost := self._forget_lost(checkpoints, also):
+            raise _LostFilesError(f"{self.remote} keeps losing the files that it is sent, such as {min(lost)}.")
 
     def _send_loose(self, paths: Iterable[Path]) -> None:
         for path in paths:
-            name = path.relative_to(self.folder)
-            if path.is_file() and self._sent.get(path) != (stamp := (path.stat().st_size, path.stat().st_mtime_ns)):
-                self.remote.upload(path.read_bytes(), name.as_posix())  # as bytes, since the file may be growing
-                self._sent[path] = stamp
+            name = path.relative_to(self.folder).as_posix()
+            if path.is_file() and self._sent.get(name) != (stamp := (path.stat().st_size, path.stat().st_mtime_ns)):
+                self.remote.upload(path.read_bytes(), name)  # as bytes, since the file may be growing
+                self._sent[name] = stamp
 
     def _send_checkpoint(self, name: str) -> None:
         folder = self._shelf.folder / name
@@ -168,10 +198,11 @@ class Mirror:
 
     def _send_folder(self, folder: Path, name: str) -> None:
         self._withdraw(name)
-        for file in read_manifest(folder).file_names():
-            if (folder / file).exists():  # its user may have deleted an old checkpoint's state
-                self.remote.upload(folder / file, f"{CHECKPOINTS}/{name}/{file}")
+        targets = {file: f"{CHECKPOINTS}/{name}/{file}" for file in _present_files(folder)}
+        for file, target in targets.items():
+            self.remote.upload(folder / file, target)
         self._check_owner()
+        self._check_nothing_lost(also=targets.values())
         manifest = (folder / MANIFEST).read_bytes()
         self.remote.upload(manifest, f"{CHECKPOINTS}/{name}/{MANIFEST}")  # last: it makes the folder a checkpoint
         self._whole[name] = manifest
@@ -179,3 +210,15 @@ class Mirror:
     def _withdraw(self, name: str) -> None:
         self._whole.pop(name, None)
         self.remote.delete(f"{CHECKPOINTS}/{name}/{MANIFEST}")
+
+
+def _loose_files(top: Path) -> Iterator[Path]:
+    """The log, the events and the like. It never enters checkpoints/, where a prune may be under way."""
+    for folder, subfolders, files in os.walk(top):
+        subfolders[:] = [name for name in subfolders if name[0] != "." and name not in (CHECKPOINTS, SET_ASIDE)]
+        yield from (Path(folder, name) for name in sorted(files) if name[0] != ".")
+
+
+def _present_files(checkpoint: Path) -> list[str]:
+    """Its user may have deleted an old checkpoint's state."""
+    return [name for name in read_manifest(checkpoint).file_names() if (checkpoint / name).exists()]

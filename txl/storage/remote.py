@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 PAUSES = (1, 4, 15)  # seconds before each retry
 _S3_URL = re.compile(r"(s3a?|obs)://(?:([^:/@]+):([^@]*)@)?(.*)", re.IGNORECASE | re.DOTALL)
-_OBS_ENDPOINTS = ("OBS_ENDPOINT", "S3_ENDPOINT", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL")
+_CLIENT_ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "FSSPEC_S3_ENDPOINT_URL")  # s3fs reads these itself
 _OBJECT_STORES = {"s3", "gs", "abfs", "oss"}  # where a file appears whole or not at all
 
 
@@ -48,9 +48,11 @@ class Remote:
         self._secrets += re.findall(r"\?(.{8,})", url)
         fsspec = require("fsspec", "remote")
         options: dict[str, Any] = {}
+        self._is_obs = False
         if match := _S3_URL.fullmatch(url):
             require("s3fs", "remote")
             url, options = f"s3://{match[4]}", _s3_options(match[1].lower(), match[2], match[3])
+            self._is_obs = _is_obs(match[1].lower(), options.get("endpoint_url", ""))
         try:
             # Listings are never cached: another machine may be writing.
             self.fs, root = fsspec.core.url_to_fs(url, skip_instance_cache=True, use_listings_cache=False, **options)
@@ -142,6 +144,8 @@ class Remote:
                 return action(*arguments)
             except Exception as error:  # each back end has its own kinds; none is chained, as its text may hold a key
                 problem = f"Could not {verb} {f'{self}/{name}'.rstrip('/')}: {self._scrub(error)}."
+                if verb == "list" and self._is_obs:
+                    problem += " On OBS, use an object bucket: a parallel file system cannot be listed."
                 if isinstance(error, FileNotFoundError | NotADirectoryError):
                     raise AbsentError(f"{problem} Check that the bucket and the path exist.") from None
                 if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
@@ -165,13 +169,23 @@ def _s3_options(scheme: str, key: str | None, secret: str | None) -> dict[str, A
     options: dict[str, Any] = {"config_kwargs": client}
     if key and secret:
         options.update(key=unquote(key), secret=unquote(secret))
-    if scheme == "obs":
-        endpoint = next(filter(None, map(os.environ.get, _OBS_ENDPOINTS)), None)
-        if endpoint is None:
-            raise InputError(
-                "obs:// needs its region's endpoint. Set OBS_ENDPOINT, as to obs.REGION.myhuaweicloud.com."
-            )
-        options["endpoint_url"] = endpoint if "://" in endpoint else f"https://{endpoint}"
-        if not re.fullmatch(r"localhost|[\d.]+|.*:.*", urlsplit(options["endpoint_url"]).hostname or ""):
+    if endpoint := _endpoint(scheme):
+        options["endpoint_url"] = endpoint = endpoint if "://" in endpoint else f"https://{endpoint}"
+        is_name = not re.fullmatch(r"localhost|[\d.]+|.*:.*", urlsplit(endpoint).hostname or "")
+        if is_name and _is_obs(scheme, endpoint):
             client["s3"] = {"addressing_style": "virtual"}  # OBS takes the bucket in the host's name, not in the path
     return options
+
+
+def _endpoint(scheme: str) -> str | None:
+    """None leaves the choice to the client. ModelZoo's users reach OBS as s3://, through S3_ENDPOINT."""
+    if scheme != "obs":
+        return None if any(map(os.environ.get, _CLIENT_ENDPOINTS)) else os.environ.get("S3_ENDPOINT")
+    for name in ("OBS_ENDPOINT", "S3_ENDPOINT", *_CLIENT_ENDPOINTS):
+        if os.environ.get(name):
+            return os.environ[name]
+    raise InputError("obs:// needs its region's endpoint. Set OBS_ENDPOINT, as to obs.REGION.myhuaweicloud.com.")
+
+
+def _is_obs(scheme: str, endpoint: str) -> bool:
+    return scheme == "obs" or "://obs." in endpoint

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ class Run:
         self._shelf = Shelf(path)
         self._mirror = mirror
         self._recorded: set[tuple[str, int]] = set()
+        self._tested: set[int] = set()
         self._keep: int | None = None  # known once the run has begun
         self._shelf.recover()
 
@@ -57,12 +58,15 @@ class Run:
             chosen = [latest]
             if latest.folder.parent.name == CHECKPOINTS:
                 shelf = found if isinstance(found, Shelf) else Shelf(latest.folder.parent.parent)
-                write_rows(self._metrics, read_rows(shelf.run_folder / METRICS))
-                if latest.best_step is not None and latest.best_step != latest.step:
+                rows = read_rows(shelf.run_folder / METRICS)
+                write_rows(self._metrics, rows)
+                tested = _tested_steps(row for row in rows if row["step"] <= latest.step)
+                for step in sorted({latest.best_step or latest.step, *tested} - {latest.step}):
                     try:
-                        chosen.append(shelf.checked(name_of(latest.best_step)))
+                        chosen.append(shelf.checked(name_of(step)))
                     except DamagedError as error:
-                        logger.warning("%s The run continues without its best checkpoint.", error)
+                        lost = "its best checkpoint" if step == latest.best_step else "the checkpoint of a test score"
+                        logger.warning("%s The run continues without %s.", error, lost)
             with building(self._shelf.folder) as partial:  # all at once, or a kill could leave only the older one
                 for checkpoint in chosen:
                     _copy(checkpoint, partial / name_of(checkpoint.step))
@@ -80,7 +84,7 @@ class Run:
         rows = [row for row in rows if row["step"] <= step] if self._shelf.names() else []
         write_rows(self._metrics, rows)
         write_file(self.path / "config.yaml", yaml.safe_dump(config_to_dict(config), sort_keys=False))
-        self._recorded = set(map(key, rows))
+        self._recorded, self._tested = set(map(key, rows)), _tested_steps(rows)
         self._keep = config.keep_checkpoint_max
         self._publish()
 
@@ -101,6 +105,7 @@ class Run:
         if key(row) in self._recorded:
             write_rows(self._metrics, self.rows())
         self._recorded.add(key(row))
+        self._tested |= _tested_steps([row])
 
     def save(self, *, config: Config, step: int, **contents: Any) -> Checkpoint:
         """Write this step's checkpoint, with `write_checkpoint`'s arguments; then prune, and queue the upload."""
@@ -118,7 +123,7 @@ class Run:
         return read_manifest(self._shelf.folder / name)
 
     def _publish(self) -> None:
-        kept = self._shelf.kept(self._keep or len(self._shelf.names()))
+        kept = self._shelf.kept(self._keep or len(self._shelf.names()), self._tested)
         self._shelf.prune(self._mirror.push(kept) if self._mirror else kept)
 
     def _finish_uploads(self, mirror: Mirror) -> None:
@@ -133,6 +138,11 @@ class Run:
                 f"The run is not fully uploaded. {mirror.failure}\n"
                 f"It is whole in {self.path}. The same command on this machine uploads it."
             )
+
+
+def _tested_steps(rows: Iterable[Mapping[str, Any]]) -> set[int]:
+    """The steps of the checkpoints behind test scores. Such a score may have been published, so they always stay."""
+    return {row["best_step"] for row in rows if row["event"] == "test" and isinstance(row.get("best_step"), int)}
 
 
 def _copy(checkpoint: Checkpoint, folder: Path) -> None:

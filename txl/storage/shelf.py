@@ -91,9 +91,9 @@ class Shelf:
             try:
                 write(folder)
             finally:
-                self._settle(spare)
+                self._drop_or_restore(spare)
 
-    def _settle(self, spare: Path) -> None:
+    def _drop_or_restore(self, spare: Path) -> None:
         folder = spare.with_suffix("")
         if spare.exists() and folder.exists():
             discard(spare)
@@ -108,12 +108,13 @@ class Shelf:
                     erase(partial)
             for name in self.names():
                 if name.endswith(SPARE):
-                    self._settle(self.folder / name)
+                    self._drop_or_restore(self.folder / name)
 
-    def kept(self, count: int) -> list[str]:
+    def kept(self, count: int, tested: Collection[int] = ()) -> list[str]:
         """The last `count` checkpoints and the best as of each, which matters if the run must fall back to it.
 
-        That is at most one more than `count`. The newest's best comes first, then the rest from the newest on.
+        That is at most one more than `count`. The newest's best comes first, then the rest from the newest on,
+        and last those of the steps `tested`.
         """
         names = self.names()
         last, bests = names[:count], []
@@ -121,7 +122,8 @@ class Shelf:
             with suppress(DamagedError):
                 step = read_manifest(self.folder / name).best_step
                 bests.append(None if step is None else name_of(step))
-        return [name for name in dict.fromkeys([*bests[:1], *last, *bests]) if name is not None and name in names]
+        wanted = dict.fromkeys([*bests[:1], *last, *bests, *map(name_of, sorted(tested))])
+        return [name for name in wanted if name is not None and name in names]
 
     def prune(self, keep: Collection[str]) -> None:
         with writing(self.folder):
