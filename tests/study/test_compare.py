@@ -91,6 +91,12 @@ def test_runs_without_a_score_are_named_and_never_averaged(compare, shown):
     assert "2 of 4" in shown().out
 
 
+def test_metrics_that_another_tool_rewrote_are_not_taken_for_an_unfinished_run(compare):
+    metrics = write_run("runs/a") / "metrics.jsonl"
+    metrics.write_text(metrics.read_text().replace("}", "},"))
+    assert "5 line(s) of its metrics.jsonl could not be read" in compare()[1]
+
+
 def test_a_seed_counts_once_however_often_it_is_given(compare):
     write_seeds("a", 1.0, 3.0)
     os.symlink("..", "runs/loop")

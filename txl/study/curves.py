@@ -80,9 +80,7 @@ def plot_results(
         for event, panel in zip(events, row, strict=True):
             handles = [_draw(panel, group, index, axes, event, x_unit) for index, group in enumerate(groups)]
             panel.set(title=TITLES[event], xlabel=x_label, yscale="log" if axes.column == "ppl" else "linear")
-        if x == "tokens":
-            row[0].xaxis.set_major_formatter(require("matplotlib.ticker", "plot").EngFormatter(sep=""))
-        row[0].set_ylabel(axis_label(axes.column))
+        _mark_axes(row[0], axes)
         place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": columns} if is_crowded else {}
         title = "mean ± sd over seeds" if any(len(group.counted) > 1 for group in groups) else None
         row[-1].legend(handles, labels, title=title, fontsize="small", title_fontsize="small", **place)
@@ -124,6 +122,16 @@ def _x_axis(x: str, longest: float) -> tuple[str, int]:
     return ("hours", 3600) if longest > 3 * 3600 else ("minutes", 60) if longest > 180 else ("seconds", 1)
 
 
+def _mark_axes(panel: Any, axes: Axes) -> None:
+    ticker = require("matplotlib.ticker", "plot")
+    panel.set_ylabel(axis_label(axes.column))
+    if axes.x == "tokens":
+        panel.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    if axes.column == "ppl":  # 30, not 3 x 10^1
+        panel.yaxis.set_major_formatter(ticker.LogFormatter())
+        panel.yaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(2, 0.5)))
+
+
 def _label(group: Group, column: str) -> str:
     notes = [f"n={len(group.counted)}"] * (len(group.counted) > 1)
     tests = [run.test[column] for run in group.counted if run.test and is_number(run.test.get(column))]
@@ -141,7 +149,8 @@ def _draw(panel: Any, group: Group, index: int, axes: Axes, event: str, x_unit: 
 
     def line(points: Points, **changes: Any) -> Any:
         xs, ys = np.array([points[step] for step in sorted(points)], float).reshape(-1, 2).T
-        return panel.plot(xs / x_unit, ys, marker="." if len(xs) < 60 else "", **style | changes)[0]
+        is_sparse = len(xs) < (2 if changes else 30)
+        return panel.plot(xs / x_unit, ys, marker="." if is_sparse else "", **style | changes)[0]
 
     seeds = [axes.points(run, event) for run in group.counted]
     # Only steps that every seed logged, or the mean would jump where one is missing.

@@ -36,6 +36,7 @@ class Result:
     starts: Sequence[dict[str, Any]] = ()  # the provenance of each start
     corpus: str | None = None  # the fingerprint of its vocabulary and text
     parameters: int | None = None
+    bad_lines: int = 0  # of its metrics
     was_named: bool = True  # by the user, rather than found in a folder
 
     @property
@@ -61,6 +62,8 @@ class Result:
         """Why it has no score that could go into a mean."""
         if self.test:
             return None if is_number(self.test.get(unit_of(self.test))) else "its test score is not a finite number"
+        if self.bad_lines:
+            return f"it has no test score, and {self.bad_lines} line(s) of its {METRICS} could not be read"
         if self.settings:
             return f"it is unfinished, at step {self.step} of {self.settings['max_step']}"
         return "it has no test score" if self.rows else "it has not begun to train"
@@ -177,9 +180,12 @@ def read_result(place: str, *, was_named: bool = True) -> Result:
             refuse_newer(f"The provenance of {name}", version, START_VERSION)
     saved = newest_first(folder.names(CHECKPOINTS))
     manifests = (_mapping(folder.read(f"{CHECKPOINTS}/{step}/{MANIFEST}")) for step in saved)
+    metrics = folder.read(METRICS) or b""
+    rows = parse_rows(metrics)
     return Result(
         name=name,
-        rows=parse_rows(folder.read(METRICS) or b""),
+        rows=rows,
+        bad_lines=sum(bool(line.strip()) for line in metrics.splitlines()) - len(rows),
         settings=_settings(folder.read(CONFIG), f"{name}/{CONFIG}"),
         starts=starts,
         corpus=next(filter(None, manifests), {}).get("progress", {}).get("corpus"),
@@ -211,7 +217,7 @@ def _settings(content: bytes | None, where: str) -> dict[str, Any] | None:
             raise InputError("It lacks some of the run's settings.")
         values = {str(name): _value(name, value) for name, value in stored.items()}
     except (yaml.YAMLError, ValueError) as error:
-        cause = error if isinstance(error, InputError) else "It is not YAML in UTF-8."
+        cause = error if isinstance(error, InputError) else " ".join(f"{error}.".split())
         raise InputError(f"{where} is damaged. {cause} Restore it, or leave that run out.") from error
     return {name: setting.default for name, setting in SETTINGS.items()} | values
 
