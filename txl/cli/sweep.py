@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
 
     busy = f"Another sweep is running in {args.folder}. Wait for it, or choose another folder."
     with nullcontext() if is_remote(args.folder) else locked(local_path(args.folder), busy):
-        log.info("%d runs on %s, %d at a time, in %s", len(trials), device, min(len(seats), len(trials)), args.folder)
+        log.info("Training in %s on %s, %d at a time.", args.folder, device, min(len(seats), len(trials)))
         status = Sweep(trials, seats).run()
     folder = shlex.quote(redact(args.folder))
     log.info("%s", "Repeat the command to continue." if status else f"For the table, run: txl compare {folder}")

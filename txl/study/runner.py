@@ -93,7 +93,7 @@ class Sweep:
                 for job in self.jobs:
                     job.kill()
         counts = Counter(self.states.values())
-        log.info("Of %d runs: %s.", len(self.trials), ", ".join(f"{count} {state}" for state, count in counts.items()))
+        log.info("Runs: %s.", ", ".join(f"{count} {state}" for state, count in counts.items()))
         if counts[FAILED]:
             failed = ", ".join(name for name, state in self.states.items() if state == FAILED)
             raise TxlError(f"These runs failed: {failed}. The same command tries them again, and keeps the others.")
