@@ -83,8 +83,8 @@ def discard(folder: Path) -> None:
     erase(folder.rename(aside(folder)))
 
 
-def checksum(path: Path) -> str:
-    digest = hashlib.sha256()
+def checksum(path: Path, algorithm: str = "sha256") -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
     with path.open("rb") as file:
         while block := file.read(1 << 20):
             digest.update(block)

@@ -35,7 +35,7 @@ def test_ids_do_not_depend_on_where_blocks_end(tokenizer, separator, tmp_path, m
     put(tmp_path, {"a.txt": TEXT.replace("\n", separator)})
     whole = corpus_at(tmp_path, tokenizer=tokenizer).fingerprint
     monkeypatch.setenv("TXL_CACHE", str(tmp_path / ".cache"))
-    for module in ("files.content", "text.plain", "ids.encode"):
+    for module in ("files.content", "text.plain", "text.source"):
         monkeypatch.setattr(f"txl.data.{module}.BLOCK", 64)
     assert corpus_at(tmp_path, tokenizer=tokenizer).fingerprint == whole
 
@@ -152,7 +152,7 @@ BAD_FILES = [
     ("a.zip", zipped({"a.txt": "a" * 300_000}), "100 times its size"),
     ("a.gz", gzip.compress(b"a" * 300_000), "100 times its size"),
     ("a.jsonl", '{"text": "a"}\n{"text": "b', "line 2.*not valid JSON"),
-    ("a.json", '[\n{"text": "a"}\n]', "line 1, is a JSON array"),
+    ("a.json", '[\n{"text": "a"},\n["b"]]', "line 3, has a JSON array for a record"),
     ("a.jsonl", '```json\n{"text": "a"}\n```', "code fence"),
     ("a.txt", "some text\nand a \0\n", "line 2 has a zero byte"),
     ("a.jsonl", '{"text": null}', "null, not a string"),

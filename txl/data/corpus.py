@@ -3,38 +3,55 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from txl.config import Config
 from txl.config.cache import cache_folder
-from txl.data.ids.cache import prepared
-from txl.data.ids.encode import COUNTS_FILE, FACTS_FILE, OFFSETS_FILE, encode_splits
+from txl.data.files.names import SPLITS
+from txl.data.ids.cache import content_digest, prepared
+from txl.data.ids.encode import COUNTS_FILE, FACTS_FILE, OFFSETS_FILE, encode_splits, users_tokenizer
+from txl.data.ids.schemes import Bytes
 from txl.data.ids.stored import Ids, ShuffledSentences, StoredIds, id_type
-from txl.data.ids.vocabulary import MODEL_FILE, SYMBOLS_FILE, Vocabulary
+from txl.data.ids.vocabulary import VOCABULARY_FILES, Vocabulary
+from txl.data.notices import listed, printable
+from txl.data.report import REPORT_FILE, Report
 from txl.data.standard import STANDARD, WORD_LIST
 from txl.data.text.demo import find_demo
 from txl.data.text.official import find_standard
+from txl.data.text.overlap import MUCH, overlaps
 from txl.data.text.own import find_own
-from txl.data.text.source import SPLITS, Source
+from txl.data.text.source import Source
 from txl.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 
 class Corpus:
-    """The ids of a corpus's splits, and their vocabulary."""
+    """The ids of a corpus's splits, their vocabulary, and what they were read from."""
 
-    def __init__(self, folder: Path, dataset: str, source: Path | None, vocabulary: Vocabulary | None) -> None:
-        stored = (folder / name for name in (SYMBOLS_FILE, MODEL_FILE) if (folder / name).exists())
+    def __init__(
+        self,
+        folder: Path,
+        dataset: str,
+        source: Path | None,
+        vocabulary: Vocabulary | None,
+        known: Report | None = None,
+        files_digest: str = "",
+    ) -> None:
+        stored = (folder / name for name in VOCABULARY_FILES if (folder / name).exists())
         self.vocabulary = vocabulary or Vocabulary.from_files({path.name: path.read_bytes() for path in stored})
         # Free of "..", which would depend on the working folder. A link keeps its name, which tells its format.
         self.source = str(source.parent.resolve() / source.name) if source else None
         self.counts: np.ndarray = np.load(folder / COUNTS_FILE)  # of each id in training; zeros without that split
-        self._dataset = dataset
+        self.report = Report.load(folder, known)
+        self.is_own = dataset == "text"
+        self._dataset, self._files_digest = dataset, files_digest
         self._facts = json.loads((folder / FACTS_FILE).read_text())
+        self.splits = tuple(self._facts)  # those that were opened
         self._ids = {name: StoredIds(folder / f"{name}.ids", id_type(len(self.vocabulary))) for name in self._facts}
         self._offsets = np.load(folder / OFFSETS_FILE) if (folder / OFFSETS_FILE).exists() else None
 
@@ -43,6 +60,16 @@ class Corpus:
         """Of the vocabulary and the opened splits' ids, so the same for the same text in any layout or place."""
         parts = [self.vocabulary.fingerprint, *(name + facts["sha256"] for name, facts in self._facts.items())]
         return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+    def digest(self, name: str) -> str:
+        """Tells which text a split holds. It is of own text itself, and of a standard corpus's ids."""
+        return self._facts[name]["text_sha256" if self.is_own else "sha256"][:16]
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a run keeps, to tell later what has changed."""
+        texts = {name: {"digest": self.digest(name), "bytes": self._facts[name]["bytes"]} for name in self.splits}
+        return {"files": self._files_digest[:16], **texts}
 
     def split(self, name: str) -> Ids:
         return self._ids[name]
@@ -55,12 +82,36 @@ class Corpus:
 
     def byte_count(self, name: str) -> int | None:
         """The UTF-8 size of a split of own text, for bits per byte."""
-        return self._facts[name]["bytes"] if self._dataset == "text" else None
+        return self._facts[name]["bytes"] if self.is_own else None
 
     def unknown_share(self, name: str) -> float | None:
         """The share of a split's tokens that are the unknown symbol, if the vocabulary has one."""
         unknown = self._facts[name]["unknown"]
         return None if unknown is None else unknown / max(len(self.split(name)), 1)
+
+    def summary(self, *, most: int = 3, notices: bool = False) -> str:
+        """A few lines on what was read and what was left out, with at most `most` names in each."""
+        lines = [f"Corpus: {self._dataset}" + (f", from {printable(self.source)}" if self.source else "")]
+        sizes = {name: (f"{self._facts[name]['bytes']:,}", f"{len(self.split(name)):,}") for name in self.splits}
+        width = max(len(size) for pair in sizes.values() for size in pair)
+        for name, (size, tokens) in sizes.items():
+            lines.append(
+                f"  {name:5}  {size:>{width}} bytes  {tokens:>{width}} tokens  {self.report.origin(name, most)}"
+            )
+        lines += [
+            f"  left out ({why}): {listed(names, most)}" for why, names in self.report.left_out_by_reason().items()
+        ]
+        lines += [f"  notice: {notice}" for notice in self.notices() if notices]
+        return "\n".join(line.rstrip() for line in lines)
+
+    def notices(self) -> list[str]:
+        notices = self.report.all_notices()
+        if differences := self._differences():
+            notices.append(
+                f"This copy of {self._dataset} differs from the official one ({'; '.join(differences)}), "
+                "so scores will not compare with published ones."
+            )
+        return notices
 
     def _differences(self) -> list[str]:
         """How this copy of a standard corpus differs in size from the official one."""
@@ -91,22 +142,26 @@ def open_corpus(
 
         def build(folder: Path) -> None:
             logger.info("Preparing %s%s", config.dataset, f" from {source.path}" if source.path else "")
-            source.write(folder)
-            encode_splits(folder, needed, config, vocabulary)
+            report = source.write(folder)
+            report.notices += _leaks(folder, needed)
+            report.notices += encode_splits(folder, needed, config, vocabulary)
+            report.save(folder)
 
-        folder = prepared(source.files, [needed, source.roles, _id_settings(config, vocabulary)], build)
-        corpus = Corpus(folder, config.dataset, source.path, vocabulary)
+        digest = content_digest(source.files)
+        settings = [needed, source.roles, _id_settings(config, vocabulary)]
+        for key in (settings, [*settings, "read again"]):
+            folder = prepared(source.files, digest, key, build)
+            corpus = Corpus(folder, config.dataset, source.path, vocabulary, source.known, digest.value)
+            # A standard corpus that an earlier txl prepared has no report. It is trusted if its sizes are official.
+            if (folder / REPORT_FILE).exists() or not corpus._differences():
+                break
     except OSError as error:
         raise InputError(
             f"The corpus could not be prepared: {error}. Its files must be readable, and the cache "
             f"{cache_folder('corpora')} writable and with room to spare; TXL_CACHE moves the cache."
         ) from error
-    if differences := corpus._differences():
-        logger.warning(
-            "This copy of %s differs from the official one (%s), so scores will not compare with published ones.",
-            config.dataset,
-            "; ".join(differences),
-        )
+    for notice in corpus.notices():
+        logger.warning("%s", notice)
     return corpus
 
 
@@ -114,15 +169,29 @@ def _find(config: Config, vocabulary: Vocabulary | None, splits: list[str], down
     if config.dataset == "demo":
         return find_demo()
     if config.dataset == "text":
-        return find_own(config, vocabulary, splits)
+        exact = isinstance(vocabulary.scheme, Bytes) if vocabulary else config.tokenizer == "byte"
+        return find_own(config, splits, exact, for_training=not vocabulary)
     return find_standard(
         config, [*splits, WORD_LIST] if config.dataset == "lm1b" and not vocabulary else splits, download
     )
 
 
+def _leaks(folder: Path, splits: Sequence[str]) -> Iterator[str]:
+    held_out = {split: folder / split for split in splits if split != "train"}
+    if not held_out or not (folder / "train").exists():
+        return
+    for split, share in overlaps(folder / "train", held_out).items():
+        if share >= MUCH:
+            yield (
+                f"About {share:.0%} of the {split} split occurs verbatim in the training text, so its score will be "
+                "too good. Remove the overlap, or choose other files."
+            )
+
+
 def _id_settings(config: Config, vocabulary: Vocabulary | None) -> list[object]:
-    """All that decides the ids, besides the files."""
+    """All that decides the ids, besides the corpus's files."""
     reading: list[object] = [config.dataset, config.encoding, config.text_key, config.held_out]
     if vocabulary:
         return [*reading, vocabulary.fingerprint]
-    return [*reading, config.tokenizer, config.vocab_size, config.min_freq, config.lower_case]
+    model = [content_digest([path]).value] if (path := users_tokenizer(config)) else []
+    return [*reading, config.tokenizer, config.vocab_size, config.min_freq, config.lower_case, *model]

@@ -1,24 +1,32 @@
 """Lines to score and prompts, from a file or a pipe, read as corpora are."""
 
+import logging
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 
-from txl.data.text.plain import is_json_lines, read_json_lines, read_text
+from txl.data.files.formats import JSON, TEXT
+from txl.data.text.plain import read_text
+from txl.data.text.records import declared_format, read_records
 from txl.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 STDIN = "-"
 
 
 def read_lines(name: str, encoding: str | None = None, text_key: str | None = None) -> list[str]:
-    """Every line, empty ones too, without its end; of JSON Lines, every record's text."""
+    """Every line, empty ones too, without its end; of JSON, CSV, Parquet or Arrow, every record's text."""
     with _rereadable(name) as path:
-        if text_key or is_json_lines(path):
-            return [record.decode()[:-1] for record in read_json_lines(path, encoding, text_key or "text")]
-        return b"".join(read_text(path, encoding)).decode().split("\n")[:-1]
+        form = declared_format(path)
+        if form == TEXT and not text_key:
+            return b"".join(read_text(path, encoding)).decode().split("\n")[:-1]
+        form, notice = JSON if form == TEXT else form, partial(logger.warning, "%s: %s", name)
+        return [text for batch in read_records(path, form, encoding, text_key or "text", notice) for text in batch]
 
 
 def read_prompt(name: str, encoding: str | None = None) -> str:

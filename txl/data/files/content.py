@@ -1,47 +1,111 @@
-"""The bytes of a corpus's files: gzip, archives, and files that are not what their names say."""
+"""The bytes of a file, through one opener for every compression."""
 
+import bz2
 import gzip
+import io
+import lzma
 import re
-import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
-from typing import IO
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 from txl.errors import InputError
+from txl.extras import require
 
-BLOCK = 1 << 20
-ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+BLOCK, HEAD = 1 << 20, 4096
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 # Text packs about fourfold. A file may unpack to MAX_RATIO times its size, or to SIZE_ALLOWANCE if that is more.
 MAX_RATIO, SIZE_ALLOWANCE = 100, 256 << 20
-MAX_MEMBERS, MAX_DEPTH = 100_000, 16
 
-_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
+_DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype html|html|head>|error>)", re.IGNORECASE)
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an office document",
-    b"BZh91AY": "compressed with bzip2",
-    b"\xfd7zXZ\0": "compressed with xz",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\x1f\x8b\x08": "compressed twice",
-    b"PAR1\x15": "a Parquet file",
-    b"%PDF-": "a PDF file",
+
+
+class _Zstd(io.RawIOBase):
+    """The library's own reader takes a file that was cut short for a whole one."""
+
+    def __init__(self, path: Path) -> None:
+        self._library = require("zstandard", "zstd")
+        self._decompressor = self._library.ZstdDecompressor(max_window_size=1 << 31)  # as `zstd --long=31` needs
+        self._frame = self._decompressor.decompressobj()
+        self._file, self._ready = path.open("rb"), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            # Little goes in at a time, as each byte may come out as 32 kB.
+            if not (packed := (self._frame.eof and self._frame.unused_data) or self._file.read(HEAD)):
+                if self._frame.eof:
+                    return 0
+                raise EOFError("it ends within a frame")
+            if self._frame.eof:
+                self._frame = self._decompressor.decompressobj()
+            try:
+                self._ready = memoryview(self._frame.decompress(packed))
+            except self._library.ZstdError as error:
+                raise EOFError(error) from error
+        size = min(len(buffer), len(self._ready))
+        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
+        return size
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+        super().close()
+
+
+_OPENERS: dict[bytes, Callable[[Path], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda path: io.BufferedReader(_Zstd(path)),
 }
 
 
-def is_archive(path: Path) -> bool:
-    return path.name.lower().endswith(ARCHIVE_SUFFIXES) and path.is_file()
+@contextmanager
+def open_bytes(path: Path) -> Iterator[Any]:
+    """A plain, gzip, bzip2, xz or zstd file, told apart by its first bytes."""
+    opener = _opener(stored_head(path))
+    with naming_damage(path), opener(path) if opener else path.open("rb") as file:
+        yield file
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "Thumbs.db", "desktop.ini")
+def _opener(head: bytes) -> Callable[[Path], Any] | None:
+    return next((opener for magic, opener in _OPENERS.items() if re.match(magic, head)), None)
+
+
+def is_compressed(head: bytes) -> bool:
+    return _opener(head) is not None
+
+
+def read_bytes(path: Path) -> Iterator[bytes]:
+    """A file's content, in blocks."""
+    total = 0
+    with open_bytes(path) as file:
+        while block := file.read(BLOCK):
+            if not total:
+                refuse_stand_in(path, block)
+            total += len(block)
+            check_size(path, total)
+            yield block
 
 
 def head_of(path: Path) -> bytes:
+    """How a file's content begins."""
+    with open_bytes(path) as file:
+        return file.read(HEAD)
+
+
+def stored_head(path: Path) -> bytes:
+    """How a file begins on the disk, compressed or not."""
     with path.open("rb") as file:
-        return file.read(4096)
+        return file.read(HEAD)
 
 
 def refuse_stand_in(path: Path, head: bytes) -> None:
@@ -55,92 +119,23 @@ def refuse_stand_in(path: Path, head: bytes) -> None:
         )
 
 
-def read_bytes(path: Path) -> Iterator[bytes]:
-    """The content of a plain or gzip file, in blocks."""
-    packed = head_of(path).startswith(b"\x1f\x8b")
-    total = 0
+def check_size(path: Path, unpacked: int) -> None:
+    if unpacked > SIZE_ALLOWANCE and unpacked > MAX_RATIO * path.stat().st_size:
+        raise InputError(
+            f"{path} unpacks to more than the limit of {MAX_RATIO} times its size. If you trust it, unpack it yourself."
+        )
+
+
+@contextmanager
+def naming_damage(path: Path) -> Iterator[None]:
     try:
-        with gzip.open(path) if packed else path.open("rb") as file:
-            while block := file.read(BLOCK):
-                if not total:
-                    refuse_stand_in(path, block)
-                    _refuse_other_formats(path, block)
-                total += len(block)
-                _check_size(path, total)
-                yield block
+        yield
     except _DAMAGE as error:
-        raise _damaged(path, error) from error
+        if isinstance(error, OSError) and error.errno:  # the system's fault; a library's complaint has no number
+            raise
+        raise damaged(path, error) from error
 
 
-def unpack(archive: Path, folder: Path) -> Path:
-    """Write an archive's regular files, and nothing else, under `folder`."""
-    head = head_of(archive)
-    refuse_stand_in(archive, head)
-    folder.mkdir()
-    try:
-        for name, content in _zip_members(archive) if head.startswith(b"PK") else _tar_members(archive):
-            target = folder / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with content, target.open("wb") as file:
-                shutil.copyfileobj(content, file, BLOCK)
-    except (*_DAMAGE, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
-        raise _damaged(archive, error) from error
-    return folder
-
-
-def _zip_members(archive: Path) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
-    with zipfile.ZipFile(archive) as opened:
-        members = [member for member in opened.infolist() if not member.is_dir()]
-        _check_size(archive, sum(member.file_size for member in members), len(members))
-        for member in members:
-            try:
-                yield _safe_name(archive, member.filename), opened.open(member)
-            except RuntimeError as error:  # a password, or a method that Python lacks
-                raise InputError(f"{archive} cannot be opened ({error}). Unpack it and pass the folder.") from error
-
-
-def _tar_members(archive: Path) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
-    with tarfile.open(archive) as opened:
-        total = 0
-        for count, member in enumerate(opened, 1):
-            total += member.size
-            _check_size(archive, total, count)
-            name = _safe_name(archive, member.name)
-            if member.isreg() and (content := opened.extractfile(member)):
-                yield name, content
-        # tarfile takes a cut between two members for the end, and gzip checks its sum only at the very end.
-        assert opened.fileobj is not None
-        if not opened.fileobj.read(BLOCK):
-            raise EOFError("its end marker is missing")
-
-
-def _safe_name(archive: Path, name: str) -> PurePosixPath:
-    path = PurePosixPath(name.replace("\\", "/"))
-    if path.is_absolute() or ".." in path.parts:
-        raise InputError(f"{archive} holds {name!r}, a path that leads outside its folder. Use another copy.")
-    if len(path.parts) > MAX_DEPTH:
-        raise InputError(f"{archive} nests folders beyond the limit of {MAX_DEPTH}. Unpack it and pass the folder.")
-    return path
-
-
-def _check_size(path: Path, unpacked: int, members: int = 1) -> None:
-    if unpacked > max(SIZE_ALLOWANCE, MAX_RATIO * path.stat().st_size):
-        limit = f"{MAX_RATIO} times its size"
-    elif members > MAX_MEMBERS:
-        limit = f"{MAX_MEMBERS:,} files"
-    else:
-        return
-    raise InputError(f"{path} unpacks to more than the limit of {limit}. If you trust it, unpack it yourself.")
-
-
-def _refuse_other_formats(path: Path, head: bytes) -> None:
-    for magic, what in _OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise InputError(f"{path} is {what}, not text. Unpack or export it as plain text, gzip or JSON Lines.")
-    if head[257:263] in (b"ustar\0", b"ustar "):
-        raise InputError(f"{path} is a tar archive, not text. Unpack it and pass the folder.")
-
-
-def _damaged(path: Path, error: Exception) -> InputError:
-    cause = str(error).partition("\n")[0].rstrip(":")
-    return InputError(f"{path} is a truncated or damaged archive ({cause}). Delete it and fetch it again.")
+def damaged(path: Path, error: Exception) -> InputError:
+    cause = str(error).partition("\n")[0].rstrip(":.")
+    return InputError(f"{path} is truncated or damaged ({cause}). Delete it and fetch it again.")

@@ -12,9 +12,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from txl.config import redact
-from txl.data.files.content import BLOCK, head_of, refuse_stand_in
-from txl.data.ids.cache import locked
+from txl.config.cache import cache_folder
+from txl.data.files.content import BLOCK, refuse_stand_in, stored_head
 from txl.data.standard import STANDARD, Download
+from txl.disk import checksum, locked, sync
 from txl.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -33,7 +34,8 @@ def download_corpus(dataset: str, folder: Path) -> None:
     try:
         if os.environ.get("TXL_OFFLINE", "").lower() not in ("", "0", "false"):
             raise _Failed("TXL_OFFLINE is set")
-        with locked(hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()):
+        place = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
+        with locked(cache_folder("corpora") / "locks" / f"download-{place}"):  # nothing of ours stays in `folder`
             folder.mkdir(parents=True, exist_ok=True)
             for item in downloads:
                 if not (folder / item.name).exists():
@@ -106,23 +108,18 @@ def _transfer(url: str, partial: Path) -> None:
             bar.update(len(block))
         if total is not None and file.tell() < total:
             raise ConnectionError(f"the connection was cut after {file.tell():,} of {total:,} bytes")
-        file.flush()
-        os.fsync(file.fileno())
+    sync(partial)
 
 
 def _verify(item: Download, path: Path) -> None:
     try:
-        refuse_stand_in(path, head_of(path))
+        refuse_stand_in(path, stored_head(path))
     except InputError as error:
         raise _Failed(f"the server sent an HTML page or a Git LFS pointer in place of {item.name}") from error
     if item.checksum:
         algorithm, expected = item.checksum.split(":")
-        digest = hashlib.new(algorithm, usedforsecurity=False)
-        with path.open("rb") as file:
-            while block := file.read(BLOCK):
-                digest.update(block)
-        if digest.hexdigest() != expected:
-            raise _Failed(f"{item.name} came with the wrong checksum ({algorithm} {digest.hexdigest()})")
+        if (found := checksum(path, algorithm)) != expected:
+            raise _Failed(f"{item.name} came with the wrong checksum ({algorithm} {found})")
 
 
 def _size(path: Path) -> int:

@@ -1,56 +1,72 @@
 """Prepared corpora, keyed by the content of their files and the settings that shape their ids."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from txl.config.cache import cache_folder
-from txl.data.files.content import BLOCK
+from txl.data.text.source import blocks_of
+from txl.disk import building, erase, locked
 from txl.errors import InputError
 
-VERSION = 1  # raise it whenever the same files and settings would give other ids or another layout
+VERSION = 1  # raise it whenever the same text and settings would give other ids or another layout
 SIZES_FILE = "sizes.json"
-# An edit this soon after the last may leave a file's times unchanged, so they are not yet trusted.
+# Seconds. An edit this soon after the last may leave a file's times unchanged.
 TRUST_TIMES_AFTER = 2.0
 
+Stamps = list[tuple[str, int, int, int, int]]
 
-def prepared(files: Sequence[Path], settings: object, build: Callable[[Path], None]) -> Path:
+
+class Digest(NamedTuple):
+    """Of some files' names and content, as they were when they had these stamps."""
+
+    value: str
+    stamps: Stamps
+
+
+def prepared(files: Sequence[Path], digest: Digest, settings: object, build: Callable[[Path], None]) -> Path:
     """The folder that `build` fills, built now unless a whole one exists. Many processes may ask at once."""
-    stamps = _stamps(files)
-    key = _digest([VERSION, _content_digest(files, stamps), settings])[:32]
+    key = _hash([VERSION, digest.value, settings])[:32]
     folder = _root() / key
     if _is_whole(folder):
         return folder
-    with locked(key):
+    with locked(_subfolder(f"locks/corpus-{key}")):
         if _is_whole(folder):
             return folder
-        for leftover in _root().glob(f"{key}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
-        draft = Path(tempfile.mkdtemp(prefix=f"{key}.draft-", dir=_root()))
-        try:
+        for leftover in list(_root().glob(f"*{key}*")):  # of a process that was killed
+            erase(leftover)
+        with building(folder) as draft:
+            draft.mkdir()
             build(draft)
-            if _stamps(files) != stamps:
+            if _stamps(files) != digest.stamps:
                 raise InputError("The corpus's files changed while they were read. Run again once they are complete.")
-            _seal(draft)
-            draft.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            (draft / SIZES_FILE).write_text(json.dumps({path.name: path.stat().st_size for path in draft.iterdir()}))
+            draft.chmod(_root().stat().st_mode)  # a cache may be shared
     return folder
 
 
-@contextlib.contextmanager
-def locked(name: str) -> Iterator[None]:
-    """Wait for other processes that hold this name. The lock ends with its process, however that ends."""
-    with _subfolder("locks").joinpath(name).open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def content_digest(files: Sequence[Path]) -> Digest:
+    """Hash the files, unless a note says what files with these very stamps hashed to."""
+    stamps = _stamps(files)
+    note = _root() / "digests" / _hash(stamps)
+    if note.is_file() and len(noted := note.read_text()) == 64:
+        return Digest(noted, stamps)
+    trusted = all(time.time() - changed / 1e9 > TRUST_TIMES_AFTER for *_, changed in stamps)
+    top = os.path.commonpath([file.parent for file in files])
+    digest = hashlib.sha256()
+    for path, (_, _, size, _, _) in zip(files, stamps, strict=True):
+        digest.update(json.dumps([str(path.relative_to(top)), size]).encode())
+        for block in blocks_of(path):
+            digest.update(block)
+    if trusted:
+        with contextlib.suppress(OSError):  # a read-only cache is only slower
+            _subfolder("digests").joinpath(note.name).write_text(digest.hexdigest())
+    return Digest(digest.hexdigest(), stamps)
 
 
 def _root() -> Path:
@@ -62,41 +78,13 @@ def _subfolder(name: str) -> Path:
     return _root() / name
 
 
-def _digest(value: object) -> str:
+def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-def _stamps(files: Sequence[Path]) -> list[tuple[str, int, int, int, int]]:
+def _stamps(files: Sequence[Path]) -> Stamps:
     stats = ((str(file), file.stat()) for file in files)
     return [(name, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
-
-
-def _content_digest(files: Sequence[Path], stamps: list[tuple[str, int, int, int, int]]) -> str:
-    """Hash the files' names and content, unless a note says what files with these very stamps hashed to."""
-    note = _root() / "digests" / _digest(stamps)
-    if note.is_file() and len(noted := note.read_text()) == 64:
-        return noted
-    trusted = all(time.time() - changed / 1e9 > TRUST_TIMES_AFTER for *_, changed in stamps)
-    top = os.path.commonpath([file.parent for file in files])
-    digest = hashlib.sha256()
-    for path, (_, _, size, _, _) in zip(files, stamps, strict=True):
-        digest.update(json.dumps([str(path.relative_to(top)), size]).encode())
-        with path.open("rb") as file:
-            while block := file.read(BLOCK):
-                digest.update(block)
-    if trusted:
-        with contextlib.suppress(OSError):  # a read-only cache is only slower
-            _subfolder("digests").joinpath(note.name).write_text(digest.hexdigest())
-    return digest.hexdigest()
-
-
-def _seal(folder: Path) -> None:
-    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
-    (folder / SIZES_FILE).write_text(json.dumps(sizes))
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    folder.chmod(_root().stat().st_mode)  # a draft is private, but a cache may be shared
 
 
 def _is_whole(folder: Path) -> bool:

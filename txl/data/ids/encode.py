@@ -6,33 +6,39 @@ pass replaces each number by its id. The text is thus cut only once.
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from txl.config import Config
-from txl.data.files.content import BLOCK
-from txl.data.ids.pieces import choose_model
+from txl.data.ids.fit import misfits
+from txl.data.ids.huggingface import read_tokenizer
+from txl.data.ids.pieces import read_model, train_model
 from txl.data.ids.schemes import Bytes, Numbering, Scheme
 from txl.data.ids.stored import StoredIds, block_offsets, id_type
 from txl.data.ids.vocabulary import Vocabulary, make_scheme
 from txl.data.standard import STANDARD, WORD_LIST
 from txl.data.text.plain import whole_lines
+from txl.data.text.source import blocks_of
+from txl.disk import checksum
 from txl.errors import InputError
 
 FACTS_FILE, COUNTS_FILE, OFFSETS_FILE = "corpus.json", "counts.npy", "offsets.npy"
 
 
-def encode_splits(folder: Path, splits: Sequence[str], config: Config, given: Vocabulary | None) -> None:
-    """Replace the plain text in `folder` by ids, the vocabulary and the facts that `Corpus` reads."""
+def encode_splits(folder: Path, splits: Sequence[str], config: Config, given: Vocabulary | None) -> list[str]:
+    """Replace the plain text in `folder` by ids, the vocabulary and the facts that `Corpus` reads. Return notices."""
     for split in splits:
-        if not any(block.strip() for block in _blocks(folder / split)):
+        if not any(block.strip() for block in blocks_of(folder / split)):
             raise InputError(
                 f"The {split} split of {config.datadir or config.dataset} is empty. Supply more text, "
                 "or copy the files again if they were cut short."
             )
-    scheme = given.scheme if given else _new_scheme(config, folder)
+    notices: list[str] = []
+    scheme = given.scheme if given else _new_scheme(config, folder, notices)
+    if config.dataset == "text":
+        notices += misfits(scheme, folder / splits[0], is_users=bool(config.tokenizer_model))
     numbering = Numbering()
     numbering.of(scheme.required if isinstance(scheme, Bytes) else ())
     typed = given if config.dataset == "text" and not isinstance(scheme, Bytes) else None
@@ -48,6 +54,7 @@ def encode_splits(folder: Path, splits: Sequence[str], config: Config, given: Vo
     facts = {
         split: {
             "bytes": (folder / split).stat().st_size,
+            "text_sha256": checksum(folder / split) if config.dataset == "text" else None,
             "unknown": None if vocabulary.unknown_id is None else int(counts[split][vocabulary.unknown_id]),
             "sha256": _renumber(folder / split, scheme, id_of_number),
         }
@@ -63,26 +70,38 @@ def encode_splits(folder: Path, splits: Sequence[str], config: Config, given: Vo
     if config.dataset == scheme.name == "lm1b" and "train" in splits:
         train = StoredIds(folder / "train.ids", id_of_number.dtype)
         np.save(folder / OFFSETS_FILE, block_offsets(train, vocabulary.line_start))
+    return notices
 
 
-def _new_scheme(config: Config, folder: Path) -> Scheme:
+def users_tokenizer(config: Config) -> Path | None:
+    """The file that `tokenizer_model` names, or the tokenizer.json in its folder."""
+    if not config.tokenizer_model:
+        if config.tokenizer == "huggingface":
+            raise InputError("tokenizer huggingface needs a tokenizer.json. Name it with --tokenizer_model.")
+        return None
+    path = Path(config.tokenizer_model).expanduser().absolute()
+    path = path / "tokenizer.json" if path.is_dir() else path
+    if not path.is_file():
+        raise InputError(f"tokenizer_model {path} does not exist. Name a sentencepiece .model or a tokenizer.json.")
+    return path
+
+
+def _new_scheme(config: Config, folder: Path, notices: list[str]) -> Scheme:
     if config.dataset != "text":
         return make_scheme(STANDARD[config.dataset].scheme if config.dataset in STANDARD else "byte")
+    if path := users_tokenizer(config):
+        is_json = config.tokenizer == "huggingface" or path.suffix.lower() == ".json"
+        return read_tokenizer(path) if is_json else read_model(path, notices)
     if config.tokenizer == "sentencepiece":
-        return make_scheme("sentencepiece", model=choose_model(config, folder / "train"))
+        return train_model(folder / "train", config.vocab_size)
     return make_scheme(config.tokenizer, config.lower_case)
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from iter(lambda: file.read(BLOCK), b"")
 
 
 def _number(path: Path, scheme: Scheme, numbering: Numbering, typed_for: Vocabulary | None) -> np.ndarray:
     """Write the numbers of a text's symbols beside it, and return how often each occurs."""
     tally = np.zeros(0, np.int64)
     with path.with_suffix(".numbers").open("wb") as file:
-        for lines in whole_lines(_blocks(path)):
+        for lines in whole_lines(blocks_of(path)):
             if typed_for:  # the user's prose, for a vocabulary that may come from a standard corpus
                 lines = scheme.adapt(lines.decode(), typed_for.index).encode()
             numbers = scheme.number(lines, numbering)
@@ -95,7 +114,7 @@ def _renumber(path: Path, scheme: Scheme, id_of_number: np.ndarray) -> str:
     path.unlink()
     digest = hashlib.sha256()
     with path.with_suffix(".ids").open("wb") as file:
-        for block in _blocks(path.with_suffix(".numbers")):
+        for block in blocks_of(path.with_suffix(".numbers")):
             ids = id_of_number.take(np.frombuffer(block, np.uint8 if isinstance(scheme, Bytes) else np.uint32))
             file.write(ids.data)
             digest.update(ids.data)

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from txl.config import Config
 from txl.data.ids.schemes import Scheme
 from txl.errors import InputError
 from txl.extras import require
@@ -19,7 +18,7 @@ DEFAULT_SIZE, LEAST_SIZE = 8000, 264
 SAMPLE_BYTES = 16 << 20  # of the training split, spread evenly: the trainer holds it all in memory
 LONGEST_LINE = 2048  # in bytes; the trainer would skip much longer ones
 SPACE = "\u2581"  # how a piece writes a space
-_BYTES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+BYTE_PIECES = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 
 
 class Pieces(Scheme):
@@ -52,19 +51,11 @@ class Pieces(Scheme):
         return symbols[:-1]
 
     def spell(self, symbol: str) -> bytes:
-        return _BYTES.get(symbol) or symbol.replace(SPACE, " ").encode()
+        return BYTE_PIECES.get(symbol) or symbol.replace(SPACE, " ").encode()
 
 
-def choose_model(config: Config, train: Path) -> bytes:
-    """The user's model, or one trained on the training split."""
-    if config.tokenizer_model:
-        return _lossless(Path(config.tokenizer_model).expanduser())
-    logger.info("Training a sentencepiece model")
-    return _trained(train, config.vocab_size)
-
-
-def _lossless(path: Path) -> bytes:
-    """The model with its own pieces and scores, but with all that would lose text switched off."""
+def read_model(path: Path, notices: list[str]) -> Pieces:
+    """The user's model with its own pieces and scores, but with all that would lose text switched off."""
     model = require("sentencepiece.sentencepiece_model_pb2", "sentencepiece").ModelProto()
     try:
         require("sentencepiece", "sentencepiece").SentencePieceProcessor(model_file=str(path))
@@ -77,21 +68,24 @@ def _lossless(path: Path) -> bytes:
     model.normalizer_spec.Clear()
     model.normalizer_spec.add_dummy_prefix = model.normalizer_spec.remove_extra_whitespaces = False
     if not model.trainer_spec.byte_fallback:
-        logger.warning("%s has no byte fallback, so 256 byte pieces are added to its %d.", path, len(model.pieces))
+        notices.append(f"{path.name} has no byte fallback, so 256 byte pieces are added to its {len(model.pieces)}.")
         model.trainer_spec.byte_fallback = True
-        for piece in _BYTES:
+        for piece in BYTE_PIECES:
             model.pieces.add(piece=piece, type=model.SentencePiece.BYTE)
-    return model.SerializeToString()
+    return Pieces(model.SerializeToString())
 
 
-def _trained(train: Path, vocab_size: int | None) -> bytes:
+def train_model(train: Path, vocab_size: int | None) -> Pieces:
+    logger.info("Training a sentencepiece model")
     size, model = vocab_size or DEFAULT_SIZE, io.BytesIO()
     if size < LEAST_SIZE:
         raise InputError(f"vocab_size={size} is too small: 256 pieces are bytes. Pass {LEAST_SIZE} or more.")
     sentencepiece = require("sentencepiece", "sentencepiece")
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=_without_rare(list(_sample(train)), (size - len(_BYTES)) * 3 // 4),
+            sentence_iterator=_without_rare(
+                list(sample_lines(train, SAMPLE_BYTES)), (size - len(BYTE_PIECES)) * 3 // 4
+            ),
             model_writer=model,
             model_type="bpe",
             vocab_size=size,
@@ -109,7 +103,7 @@ def _trained(train: Path, vocab_size: int | None) -> bytes:
         )
     except RuntimeError as error:
         raise InputError(f"sentencepiece cannot learn from this text ({error}). Try --tokenizer byte.") from error
-    return model.getvalue()
+    return Pieces(model.getvalue())
 
 
 def _without_rare(lines: list[str], characters: int) -> Iterator[str]:
@@ -118,9 +112,10 @@ def _without_rare(lines: list[str], characters: int) -> Iterator[str]:
     return (part for line in lines for part in line.translate(rare).split("\n") if part)
 
 
-def _sample(train: Path) -> Iterator[str]:
-    every = train.stat().st_size // SAMPLE_BYTES + 1
-    with train.open("rb") as file:
+def sample_lines(text: Path, size: int) -> Iterator[str]:
+    """About `size` bytes of a text, spread evenly over it."""
+    every = text.stat().st_size // size + 1
+    with text.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), b"")):
             if number % every == 0:
                 yield line.decode(errors="ignore").rstrip("\n")

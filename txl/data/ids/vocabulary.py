@@ -8,13 +8,17 @@ from functools import cached_property
 
 import numpy as np
 
+from txl.data.ids.huggingface import HuggingFace
 from txl.data.ids.pieces import Pieces
 from txl.data.ids.schemes import BillionWords, Bytes, Enwik8, Scheme, Text8, Treebank, WikiText, Words
+from txl.data.notices import printable
 from txl.data.standard import STANDARD
 from txl.errors import InputError
 
 FORMAT = 1
-SYMBOLS_FILE, MODEL_FILE = "vocabulary.json", "sentencepiece.model"
+SYMBOLS_FILE = "vocabulary.json"
+MODEL_FILES = {Pieces.name: "sentencepiece.model", HuggingFace.name: "tokenizer.json"}
+VOCABULARY_FILES = (SYMBOLS_FILE, *MODEL_FILES.values())
 
 
 def make_scheme(name: str, lower_case: bool = False, model: bytes = b"") -> Scheme:
@@ -22,6 +26,8 @@ def make_scheme(name: str, lower_case: bool = False, model: bytes = b"") -> Sche
         return Words(lower_case)
     if name == "sentencepiece":
         return Pieces(model)
+    if name == "huggingface":
+        return HuggingFace(model)
     return {kind.name: kind for kind in (Scheme, Bytes, Enwik8, Text8, WikiText, Treebank, BillionWords)}[name]()
 
 
@@ -46,7 +52,8 @@ class Vocabulary:
         try:
             stored = json.loads(files[SYMBOLS_FILE])
             if stored["format"] <= FORMAT:
-                scheme = make_scheme(stored["scheme"], stored["lower_case"], files.get(MODEL_FILE, b""))
+                model = files.get(MODEL_FILES.get(stored["scheme"], ""), b"")
+                scheme = make_scheme(stored["scheme"], stored["lower_case"], model)
                 return cls(stored["symbols"], scheme)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"The stored vocabulary is damaged ({error!r}). Restore it from a copy.") from error
@@ -56,7 +63,7 @@ class Vocabulary:
         scheme = self.scheme
         stored = {"format": FORMAT, "scheme": scheme.name, "lower_case": scheme.lower_case, "symbols": self.symbols}
         files = {SYMBOLS_FILE: json.dumps(stored, ensure_ascii=False).encode()}
-        return files | {MODEL_FILE: scheme.model} if scheme.model else files
+        return files | {MODEL_FILES[scheme.name]: scheme.model} if scheme.model else files
 
     def __len__(self) -> int:
         return len(self.symbols)
@@ -117,8 +124,7 @@ class Vocabulary:
 
     def symbol(self, id_: int) -> str:
         """One id in printable form, for tables of tokens."""
-        text = self._readable(self.symbols[id_])
-        return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+        return printable(self._readable(self.symbols[id_]))
 
     def _readable(self, symbol: str) -> str:
         return symbol if self.scheme.spaced else self.scheme.spell(symbol).decode(errors="backslashreplace")

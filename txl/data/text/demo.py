@@ -5,7 +5,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from txl.data.text.source import SPLITS, Source, write_blocks
+from txl.data.files.names import SPLITS
+from txl.data.report import Report
+from txl.data.text.source import Source, write_blocks
 from txl.errors import InputError
 
 PASSAGE_BYTES = 8192
@@ -19,10 +21,12 @@ def find_demo() -> Source:
     if not files:
         raise InputError(f"The demo corpus is Python's own source, which {library} lacks. Use --dataset text.")
 
-    def write(folder: Path) -> None:
+    def write(folder: Path) -> Report:
         text = io.BytesIO(b"".join(path.read_bytes() for path in files))
         passages = list(iter(lambda: text.read(PASSAGE_BYTES) + text.readline(), b""))
         for split in SPLITS:
             write_blocks(folder / split, (each for at, each in enumerate(passages) if DEAL[at % len(DEAL)] == split))
+        return Report()
 
-    return Source(None, files, write)
+    origin = [f"passages of {len(files)} of Python's modules"]
+    return Source(None, files, write, known=Report({split: origin for split in SPLITS}))

@@ -1,16 +1,23 @@
 """Finding a standard corpus in whichever layout the user has it."""
 
-import itertools
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from txl.config import Config
-from txl.data.files.content import is_archive, is_hidden, read_bytes, unpack
+from txl.data.files.archives import is_archive, unpack
+from txl.data.files.content import read_bytes, refuse_stand_in, stored_head
 from txl.data.files.download import download_corpus
+from txl.data.files.formats import ARROW, PARQUET, named_format, not_text
+from txl.data.files.listing import is_hidden
+from txl.data.files.names import SPLITS, hints_of
+from txl.data.notices import Notices
+from txl.data.report import Report
 from txl.data.standard import STANDARD, WORD_LIST
 from txl.data.text.plain import read_text
-from txl.data.text.source import SPLITS, Source, move_tail, write_blocks
+from txl.data.text.records import as_lines, read_records
+from txl.data.text.source import Source, move_tail, write_blocks
 from txl.errors import InputError
 
 RAW = "raw"  # the role of enwik8's or text8's one file; other roles are the splits and WORD_LIST
@@ -41,30 +48,46 @@ def _find(config: Config, path: Path, roles: Sequence[str]) -> Source | None:
         layout = _best(dataset, _folders(dataset, path), roles)
     if not _lacking(layout, roles):
         used = [file for role in (*roles, RAW) for file in layout.get(role, [])]
-        return Source(path, used, lambda folder: _write(config, layout, roles, folder))
+        return Source(path, used, partial(_write, config, layout, roles), known=_listing(path, layout, roles))
 
     archive = path if is_archive(path) else _archive_in(dataset, path)
     if archive is None:
         return None
     beside = _word_list([archive.parent, *_folders(dataset, path)]) if WORD_LIST in roles else {}
 
-    def write(folder: Path) -> None:
-        unpacked = unpack(archive, folder / "unpacked")
-        inside = _best(dataset, [unpacked, *sorted(filter(Path.is_dir, unpacked.rglob("*")))], roles) | beside
+    def write(folder: Path) -> Report:
+        unpack(archive, unpacked := folder / "unpacked")
+        others = [other for other in STANDARD if other != dataset]
+        folders = sorted(filter(Path.is_dir, unpacked.rglob("*")), key=_raw_last)
+        folders.sort(key=lambda each: any(_named_for(other, each) for other in others))
+        inside = _best(dataset, [unpacked, *folders], roles) | beside
         if _lacking(inside, roles):
             raise _missing(dataset, archive, inside, roles)
-        _write(config, inside, roles, folder)
+        report = _write(config, inside, roles, folder)
         shutil.rmtree(unpacked)
+        return report
 
-    return Source(path, [archive, *beside.get(WORD_LIST, [])], write)
+    return Source(path, [archive, *beside.get(WORD_LIST, [])], write, known=_listing(path, {RAW: [archive]}, roles))
+
+
+def _listing(path: Path, layout: Layout, roles: Sequence[str]) -> Report:
+    top = path if path.is_dir() else path.parent
+    files = {role: layout.get(RAW) or layout[role] for role in roles if role in SPLITS}
+    return Report({split: [str(file.relative_to(top)) for file in each] for split, each in files.items()})
 
 
 def _folders(dataset: str, path: Path, depth: int = 3) -> list[Path]:
     """`path`, and the folders below it that are named for the corpus."""
     if not path.is_dir():
         return []
-    inner = [each for each in sorted(path.iterdir()) if depth and (_named_for(dataset, each) or each.name == "data")]
+    inner = sorted(path.iterdir(), key=_raw_last) if depth else []
+    inner = [each for each in inner if _named_for(dataset, each) or each.name == "data"]
     return [path, *(folder for each in inner for folder in _folders(dataset, each, depth - 1))]
+
+
+def _raw_last(path: Path) -> tuple[bool, Path]:
+    """The Hub's repository has wikitext-2-raw-v1 too, which is not the paper's corpus."""
+    return "-raw" in path.name, path
 
 
 def _named_for(dataset: str, path: Path) -> bool:
@@ -107,6 +130,22 @@ def _layouts(dataset: str, folder: Path) -> Iterator[Layout]:
     for pattern in patterns:
         found = {role: _matching(folder, name) or _matching(folder, f"{name}.gz") for role, name in pattern.items()}
         yield {role: files for role, files in found.items() if files}
+    if STANDARD[dataset].scheme == "wikitext":
+        yield _hub_layout(folder)
+
+
+def _hub_layout(folder: Path) -> Layout:
+    """Parquet as the Hugging Face Hub serves it, or Arrow as its library saves it."""
+    patterns = ("*.parquet", "*.arrow", "train/*", "validation/*", "test/*")
+    names = [str(file.relative_to(folder)) for pattern in patterns for file in _matching(folder, pattern)]
+    for form in (PARQUET, ARROW):
+        layout: Layout = {}
+        for name, hints in hints_of([name for name in names if named_format(name) == form]).items():
+            if hints and not is_hidden(Path(name).name) and not Path(name).name.startswith("cache-"):
+                layout.setdefault(hints[0].split, []).append(folder / name)
+        if layout:
+            return layout
+    return {}
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
@@ -134,22 +173,34 @@ def _missing(dataset: str, path: Path, layout: Layout, roles: Sequence[str]) -> 
     )
 
 
-def _write(config: Config, layout: Layout, roles: Sequence[str], folder: Path) -> None:
+def _write(config: Config, layout: Layout, roles: Sequence[str], folder: Path) -> Report:
+    notices = Notices()
+
+    def read(file: Path) -> Iterator[bytes]:
+        form = named_format(file.name)
+        if form not in (PARQUET, ARROW):
+            return read_text(file, config.encoding)
+        if config.encoding:
+            raise InputError(f"encoding has no effect, as {form} always holds UTF-8. Leave it out.")
+        return as_lines(read_records(file, form, None, "text", partial(notices.add, about=file.name)))
+
     if RAW in layout:
         if config.encoding:
             raise InputError(f"encoding has no effect: raw {config.dataset} is read byte for byte. Leave it out.")
         _write_raw(config.dataset, layout[RAW][0], folder)
-        return
+        return Report()
     for role in roles:
-        blocks: Iterable[bytes] = itertools.chain.from_iterable(
-            read_text(file, config.encoding) for file in layout[role]
-        )
+        blocks: Iterable[bytes] = (block for file in layout[role] for block in read(file))
         if STANDARD[config.dataset].raw:
             blocks = _undo_spelling(config.dataset, layout[role][0], blocks)
         write_blocks(folder / role, blocks)
+    return Report(notices=list(notices))
 
 
 def _write_raw(dataset: str, raw: Path, folder: Path) -> None:
+    refuse_stand_in(raw, stored_head(raw))
+    if what := not_text(raw, None):
+        raise InputError(f"{raw} is {what}, not {dataset}. Point --datadir at the raw {dataset} file or its archive.")
     size = write_blocks(folder / "train", read_bytes(raw))
     move_tail(folder / "train", size - size // 20, folder / "test")
     move_tail(folder / "train", size - 2 * (size // 20), folder / "valid")

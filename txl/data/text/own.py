@@ -1,146 +1,133 @@
-"""Finding and splitting the user's own text."""
+"""The user's own text: each split's files joined, and a split without files cut from the training text's end."""
 
-import itertools
-import logging
-import os
-import re
+import codecs
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from txl.config import Config
-from txl.data.files.content import BLOCK, head_of, is_archive, is_hidden, read_bytes, unpack
-from txl.data.ids.schemes import Bytes
-from txl.data.ids.vocabulary import Vocabulary
-from txl.data.text.plain import character_start, evident_encoding, is_json_lines, read_json_lines, read_text
-from txl.data.text.source import SPLITS, Source, move_tail, write_blocks
+from txl.data.files.archives import is_archive, unpack
+from txl.data.files.content import BLOCK, head_of, read_bytes
+from txl.data.files.formats import ARROW, PARQUET, TEXT, encoding_of
+from txl.data.files.splits import Files, Selection, select
+from txl.data.notices import Notices, listed
+from txl.data.report import Report
+from txl.data.text.plain import character_start, check_encoding, read_text, refuse_unless_text
+from txl.data.text.records import as_lines, format_of, read_records
+from txl.data.text.source import Source, move_tail, write_blocks
 from txl.errors import InputError
 
-logger = logging.getLogger(__name__)
-
-_SPLIT_OF_WORD = {"training": "train", "val": "valid", "validation": "valid", "dev": "valid"} | {s: s for s in SPLITS}
+READING = 2  # in the cache's key. Raise it whenever the same files would give other text or other notices
 
 
-def find_own(config: Config, vocabulary: Vocabulary | None, splits: Sequence[str]) -> Source:
+def find_own(config: Config, splits: Sequence[str], exact: bool, for_training: bool) -> Source:
+    """With `exact`, plain files are taken byte for byte. Only `for_training` are idle settings refused."""
     path = Path(config.datadir or "data/text").expanduser().absolute()
     if not path.exists():
         raise InputError(f"{path} does not exist. Point --datadir at a text file, or at a folder of them.")
-    exact = isinstance(vocabulary.scheme, Bytes) if vocabulary else config.tokenizer == "byte"
-    listed = {"archive": [path]} if is_archive(path) else _files_by_split(path)
-    files = list(itertools.chain(*listed.values()))
+    if not path.is_dir() and not path.is_file():
+        raise InputError(f"{path} is not a regular file. Save the text to one, and point --datadir at that.")
+    if config.raw_bytes and not exact:
+        raise InputError("raw_bytes needs a model whose tokens are bytes, and this one's are not. Leave it out.")
+    if config.raw_bytes and (config.encoding or config.text_key != Config.text_key):
+        raise InputError("raw_bytes takes files as they are, so encoding and text_key have no effect. Leave them out.")
+    check_encoding(config.encoding)
 
-    def write(folder: Path) -> None:
-        found = _files_by_split(_top(unpack(path, folder / "unpacked"))) if is_archive(path) else listed
-        if not vocabulary:  # with one, the settings are a checkpoint's, made for other files
-            _refuse_idle_settings(config, found)
-        _write(config, path, found, splits, folder, exact)
-        shutil.rmtree(folder / "unpacked", ignore_errors=True)
+    def write_from(root: Path, selection: Selection, folder: Path) -> Report:
+        report = _write(config, path, root, selection.files, splits, folder, exact)
+        if for_training:
+            _refuse_idle_settings(config, report)
+        return report
 
-    if config.tokenizer_model and not vocabulary:
-        files.append(Path(config.tokenizer_model).expanduser().absolute())
-        if not files[-1].is_file():
-            raise InputError(f"tokenizer_model {files[-1]} does not exist. Name a sentencepiece .model file.")
-    return Source(path, files, write, roles={role: len(each) for role, each in listed.items()})
+    def write_archive(folder: Path) -> Report:
+        root = folder / "unpacked"
+        try:
+            selection = select(path, config, splits, root, unpack(path, root))
+            report = write_from(root, selection, folder)
+        except InputError as error:
+            raise InputError(str(error).replace(str(root), str(path))) from error
+        shutil.rmtree(root)
+        report.left_out, report.notices = selection.left_out, selection.notices + report.notices
+        return report
 
-
-def _top(folder: Path) -> Path:
-    """Step past the folders that only wrap an archive's content."""
-    inner = [path for path in folder.iterdir() if not is_hidden(path.name)]
-    return _top(inner[0]) if len(inner) == 1 and inner[0].is_dir() else folder
-
-
-def _files_by_split(path: Path) -> dict[str, list[Path]]:
-    """Text that is not split already counts as `train`."""
-    if not path.is_dir():
-        if not path.is_file():
-            raise InputError(f"{path} is not a regular file. Save the text to one, and point --datadir at that.")
-        return {"train": [path]}
-    files = _text_files(path)
-    named: dict[str, list[Path]] = {}
-    for file in files:
-        words = re.split(r"[-_.]", file.relative_to(path).parts[0].lower())
-        if len(splits := {_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD}) == 1:
-            named.setdefault(splits.pop(), []).append(file)
-    unnamed = sorted(set(files).difference(*named.values()))
-    if unnamed and not ("train" in named and len(named) > 1):
-        return {"train": files}
-    _report_skipped("are named for no split", unnamed)
-    return named
+    if is_archive(path):
+        globs = [config.train_files, config.valid_files, config.test_files]
+        return Source(path, [path], write_archive, [READING, config.raw_bytes, globs])
+    root, selection = path if path.is_dir() else path.parent, select(path, config, splits)
+    return Source(
+        path,
+        [root / name for names in selection.files.values() for name in names],
+        partial(write_from, root, selection),
+        [READING, config.raw_bytes, selection.files],
+        Report(files=selection.files, left_out=selection.left_out, notices=selection.notices),
+    )
 
 
-def _text_files(folder: Path) -> list[Path]:
-    texts: list[Path] = []
-    others: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        # A link to a folder above would never end.
-        here = Path(parent).resolve()
-        folders[:] = [name for name in folders if not (is_hidden(name) or here.is_relative_to((here / name).resolve()))]
-        for path in (Path(parent, name) for name in names if not is_hidden(name)):
-            (texts if _is_text(path) else others).append(path)
-    if not texts:
-        raise InputError(f"{folder} holds no text files. Point --datadir at a text file, an archive or their folder.")
-    _report_skipped("are not text", sorted(others))
-    return sorted(texts)
-
-
-def _raise(error: OSError) -> None:
-    raise error
-
-
-def _is_text(path: Path) -> bool:
-    if not path.is_file() or is_archive(path) or path.suffix in (".model", ".vocab"):
-        return False
-    if path.suffix.lower() in (".txt", ".gz") or is_json_lines(path):
-        return True
-    head = head_of(path)
-    return b"\0" not in head or evident_encoding(head) is not None
-
-
-def _report_skipped(why: str, files: Sequence[Path]) -> None:
-    if files:
-        logger.warning("Leaving out %d file(s) that %s, such as %s.", len(files), why, files[0])
-
-
-def _refuse_idle_settings(config: Config, found: dict[str, list[Path]]) -> None:
-    if len(found) == len(SPLITS) and config.held_out != Config.held_out:
+def _refuse_idle_settings(config: Config, report: Report) -> None:
+    names = {name for each in report.files.values() for name in each}
+    if not report.cut and config.held_out != Config.held_out:
         raise InputError(f"held_out has no effect, as {config.datadir} is already split in three. Leave it out.")
-    if config.text_key != Config.text_key and not any(map(is_json_lines, itertools.chain(*found.values()))):
-        raise InputError(f"text_key has no effect, as {config.datadir} has no file named *.jsonl. Rename the files.")
+    if config.text_key != Config.text_key and not report.formats:
+        raise InputError(
+            f"text_key has no effect, as {config.datadir} is read as plain text. "
+            "Name JSON files *.json or *.jsonl, and tables *.csv or *.tsv."
+        )
+    if config.encoding and all(report.formats.get(name) in (PARQUET, ARROW) for name in names):
+        raise InputError("encoding has no effect, as Parquet and Arrow always hold UTF-8. Leave it out.")
 
 
 def _write(
-    config: Config, path: Path, found: dict[str, list[Path]], splits: Sequence[str], folder: Path, exact: bool
-) -> None:
-    lacking = [split for split in splits if split not in found]
-    if lacking and "train" not in found:
-        raise InputError(f"{path} has no {lacking[0]} split. Add a file such as {lacking[0]}.txt.")
-    for split, files in found.items():
+    config: Config, path: Path, root: Path, files: Files, splits: Sequence[str], folder: Path, exact: bool
+) -> Report:
+    report, notices = Report(files=files), Notices()
+    lacking = [split for split in splits if split not in files]
+    if lacking and "train" not in files:
+        held = "; ".join(f"{listed(names, 3)} as {split}" for split, names in files.items())
+        raise InputError(
+            f"{path} has no {lacking[0]} split, only {held}. "
+            f"Add a file such as {lacking[0]}.txt, or name one with --{lacking[0]}_files."
+        )
+
+    def read(name: str) -> Iterator[bytes]:
+        file, notice = root / name, partial(notices.add, about=name)
+        if config.raw_bytes:
+            return read_bytes(file)
+        if (form := format_of(file, config.encoding, config.text_key, notice)) != TEXT:
+            report.formats[name] = form
+            return as_lines(read_records(file, form, config.encoding, config.text_key, notice))
+        return _read_exactly(file, notice) if exact and not config.encoding else read_text(file, config.encoding)
+
+    for split, names in files.items():
         if split in splits or (lacking and split == "train"):
-            write_blocks(folder / split, (block for file in files for block in _read(config, file, exact)))
-    if "train" in found and (folder / "train").exists():
+            write_blocks(folder / split, (block for name in names for block in read(name)))
+    if (folder / "train").exists():
         size = (folder / "train").stat().st_size
         if not size:
             raise InputError(f"The training text in {path} is empty. Supply text, or copy the files again.")
-        cut = [split for split in ("test", "valid") if split not in found]
-        for shares, split in enumerate(cut, 1):
+        report.cut = {split: config.held_out for split in ("test", "valid") if split not in files}
+        for shares, split in enumerate(report.cut, 1):
             share = int(size * config.held_out)
             start = _border(folder / "train", size - shares * share, reach=min(share // 2, BLOCK))
             move_tail(folder / "train", start, folder / split)
-        if cut:
-            logger.info("Holding out the end of the text: %g%% for %s.", 100 * config.held_out, " and for ".join(cut))
+    report.notices = list(notices)
+    return report
 
 
-def _read(config: Config, path: Path, exact: bool) -> Iterator[bytes]:
-    if is_json_lines(path):
-        return read_json_lines(path, config.encoding, config.text_key)
-    head = head_of(path)
-    if re.match(rb'\s*\{.*"%s"\s*:' % re.escape(config.text_key.encode()), head):
-        logger.warning("%s looks like JSON Lines, but is read as plain text. If it is, name it *.jsonl.", path)
-    if not exact or config.encoding:
-        return read_text(path, config.encoding)
-    if (encoding := evident_encoding(head)) and encoding != "utf-8":
-        logger.warning("%s is %s, and is read byte for byte. --encoding %s converts it.", path, encoding, encoding)
-    return read_bytes(path)
+def _read_exactly(path: Path, notice: Callable[[str], None]) -> Iterator[bytes]:
+    refuse_unless_text(path, None)
+    encoding = encoding_of(head_of(path), None).removesuffix("-sig")
+    is_utf8, decoder = encoding == "utf-8", codecs.getincrementaldecoder("utf-8")()
+    for block in read_bytes(path):
+        try:
+            if is_utf8:
+                decoder.decode(block)
+        except UnicodeDecodeError:
+            is_utf8 = False
+        yield block
+    if not is_utf8:
+        name = "NAME, such as gb18030 or cp1252," if encoding == "utf-8" else encoding
+        notice(f"not UTF-8, and read byte for byte, so prompts will not match it. --encoding {name} converts it.")
 
 
 def _border(path: Path, position: int, reach: int) -> int:

@@ -1,0 +1,109 @@
+"""A Hugging Face `tokenizer.json`. Lines are cut one by one, with no special token and no space added."""
+
+import json
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from txl.data.ids.pieces import BYTE_PIECES
+from txl.data.ids.schemes import Scheme
+from txl.errors import InputError
+from txl.extras import require
+
+# Byte-level tokenizers write a visible byte as its own character, and the others in turn from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+class HuggingFace(Scheme):
+    name = "huggingface"
+    metric = "ppl"
+    space = None
+    line_end: str
+
+    def __init__(self, model: bytes) -> None:
+        self.model = model
+        stored = json.loads(model)
+        core, vocab = stored["model"], stored["model"]["vocab"]
+        ids = vocab.items() if isinstance(vocab, dict) else ((token, id_) for id_, (token, _) in enumerate(vocab))
+        added = {token["id"]: token["content"] for token in stored.get("added_tokens") or ()}
+        self._tokens: dict[int, str] = {id_: token for token, id_ in ids} | added
+        self._added = set(added.values())
+        steps = {step["type"]: step for step in _steps([stored.get("pre_tokenizer"), stored.get("decoder")])}
+        self._byte_level, self._byte_fallback = "ByteLevel" in steps, bool(core.get("byte_fallback"))
+        self._space = steps.get("Metaspace", {}).get("replacement") or ("\u2581" if "Replace" in steps else " ")
+        self._continuation, self._word_end = core.get("continuing_subword_prefix"), core.get("end_of_word_suffix")
+        self._whole_words = core.get("type") == "WordLevel" and not self._byte_level and self._space == " "
+
+        tokens = [self._tokens[id_] for id_ in sorted(self._tokens)]
+        unknown = core.get("unk_token") or self._tokens.get(core.get("unk_id"))
+        self.unknown = unknown if unknown in tokens and not (self._byte_level or self._byte_fallback) else None
+        self.line_end = next((token for token in tokens if self.spell(token) == b"\n"), "\n")
+        self.required = tuple(dict.fromkeys([*tokens, self.line_end]))
+
+    @cached_property
+    def encoder(self) -> Any:
+        tokenizer = require("tokenizers", "tokenizers").Tokenizer.from_str(self.model.decode())
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # a step of its own since 1.0
+
+    def cut(self, text: str) -> Iterable[str]:
+        symbols: list[str] = []
+        encoder = self.encoder
+        try:
+            lines = encoder.encode_batch(text.split("\n"), add_special_tokens=False)
+        except Exception as error:  # the library has no class of its own
+            raise InputError(f"The tokenizer cannot cut this text ({error}). Use one with byte fallback.") from error
+        for line in lines:
+            symbols += map(self._tokens.__getitem__, line.ids)
+            symbols.append(self.line_end)
+        return symbols[:-1]
+
+    def spell(self, symbol: str) -> bytes:
+        if symbol in self._added or symbol == "\n":
+            return symbol.encode()
+        if self._byte_fallback and symbol in BYTE_PIECES:
+            return BYTE_PIECES[symbol]
+        start = end = b""
+        if self._word_end and symbol.endswith(self._word_end):
+            symbol, end = symbol.removesuffix(self._word_end), b" "
+        if self._continuation and symbol.startswith(self._continuation):
+            symbol = symbol.removeprefix(self._continuation)
+        elif self._continuation or self._whole_words:
+            start = b" "
+        if self._byte_level and all(char in _BYTE_OF for char in symbol):
+            return start + bytes(map(_BYTE_OF.__getitem__, symbol)) + end
+        return start + symbol.replace(self._space, " ").encode() + end
+
+
+def read_tokenizer(path: Path) -> HuggingFace:
+    """The user's tokenizer, without what would pad, truncate or add to the text, or cut it at random."""
+    require("tokenizers", "tokenizers")
+    try:
+        stored = json.loads(path.read_bytes())
+        stored |= {"truncation": None, "padding": None, "post_processor": None}
+        if stored["model"].get("dropout"):
+            stored["model"]["dropout"] = None
+        for step in _steps([stored.get("normalizer"), stored.get("pre_tokenizer")]):
+            step |= {key: off for key, off in _NO_LEADING_SPACE.items() if key in step}
+        scheme = HuggingFace(json.dumps(stored, ensure_ascii=False).encode())
+        scheme.encoder.encode("", add_special_tokens=False)
+    except Exception as error:  # the library has no class of its own
+        raise InputError(
+            f"tokenizer_model {path} is not a Hugging Face tokenizer ({error!r:.200}). Name the tokenizer.json itself, "
+            "not tokenizer_config.json, vocab.json or a Git LFS pointer."
+        ) from error
+    return scheme
+
+
+_NO_LEADING_SPACE = {"add_prefix_space": False, "prepend_scheme": "never", "prepend": ""}
+
+
+def _steps(part: object) -> Iterator[dict[str, Any]]:
+    """The steps of a tokenizer's parts, which may be nested in sequences."""
+    if isinstance(part, dict) and "type" in part:
+        yield part
+    for inner in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+        yield from _steps(inner)
