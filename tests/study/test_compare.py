@@ -110,6 +110,7 @@ def test_a_seed_counts_once_however_often_it_is_given(compare):
     assert pick(rows, "paths", "mean") == [(["runs/a1", "runs/a2"], 2.0)]
     assert "runs/copy is left out: it has the settings and seed of runs/a1." in notices
     assert "though it scored 3.5 against 3" in notices
+    assert "runs/0-abandoned is left out: it is unfinished" in notices
 
 
 @pytest.mark.parametrize(

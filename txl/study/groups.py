@@ -48,8 +48,8 @@ class Group:
 
     @property
     def left_out(self) -> dict[Result, str]:
-        reasons = {run: run.fault or "" for run in self.unscored}
-        return reasons | {run: f"it has the settings and seed of {first.name}" for run, first in self.repeats.items()}
+        repeats = {run: f"it has the settings and seed of {first.name}" for run, first in self.repeats.items()}
+        return {run: run.fault or repeats[run] for run in (*self.unscored, *repeats)}
 
 
 def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
