@@ -31,6 +31,27 @@ def wait_for(condition, seconds=300):
     return found
 
 
+def launch(jobs, acts, nnodes=1, node_rank=0, port=None, **variables):
+    """The real launcher, over the ranks of `stand_in.py`."""
+    words = ["launcher", nnodes, node_rank, port or free_port(), *acts.split()]
+    return jobs.start("tests.launch.stand_in", *words, **variables)
+
+
+def launch_machines(jobs, acts, **variables):
+    """One launcher for each act."""
+    port, count = free_port(), len(acts.split())
+    return [launch(jobs, acts, count, node, port, **variables) for node in range(count)]
+
+
+def pid_of(jobs, name):
+    return int(wait_for(lambda: next(jobs.folder.glob(f"{name}.*.ready"), None)).name.split(".")[1])
+
+
+def has_line(launcher):
+    """Whether it has reached machine 0's launcher."""
+    return any(line.raddr for line in psutil.Process(launcher.pid).net_connections())
+
+
 class Jobs:
     """Launchers that run in one folder. All that descends from them carries a mark in its environment."""
 

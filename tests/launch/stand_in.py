@@ -1,9 +1,14 @@
 """The real launcher over a stand-in for msrun and for training, so that its supervision is quick to test.
 
 python -m tests.launch.stand_in launcher NNODES NODE_RANK PORT ACT ACT ...    one act for each rank
+
+Commas join a rank's acts in the first start and in each restart.
 """
 
+import ctypes
 import os
+import re
+import select
 import signal
 import subprocess
 import sys
@@ -12,35 +17,48 @@ from pathlib import Path
 
 from txl.errors import TxlError
 from txl.launch.worker import report_to_launcher
+from txl.runtime import pulse
 
 SELF = [sys.executable, "-m", "tests.launch.stand_in"]
 
 
 def launcher(nnodes, node_rank, port, *acts):
-    from txl.launch import supervise
+    from txl.launch import attempt, stacks, supervise, watchdog
     from txl.launch.machines import find_machines
     from txl.launch.plan import Plan
 
     class StandInPlan(Plan):
         def command(self, arguments, log_dir):
-            return [*SELF, "msrun", *(f"{rank}={acts[rank]}" for rank in self.local_ranks)]
+            restarts = int(log_dir.name.partition("-")[2] or 0)
+            jobs = (f"{rank}={acts[rank].split(',')[restarts]}" for rank in self.local_ranks)
+            return [*SELF, "msrun", str(log_dir), *jobs]
 
-    supervise.GRACE_SECONDS = supervise.SCHEDULER_SECONDS = 0.5
+    attempt.GRACE_SECONDS = attempt.SCHEDULER_SECONDS = 0.5
+    attempt.FINDINGS_SECONDS = float(os.environ.get("FINDINGS", 3 * stacks.ANSWER_SECONDS))
+    watchdog.WAITING = re.compile("select")  # the stand-in's collective
     machines = find_machines(
         nnodes=int(nnodes), node_rank=int(node_rank), master_addr="127.0.0.1", master_port=int(port)
     )
     plan = StandInPlan(machines=machines, device="CPU", ranks=len(acts), environment={})
     try:
-        return supervise.supervise(plan, [], Path("logs"), stop_deadline=float(os.environ.get("DEADLINE", 60)))
+        return supervise.supervise(
+            plan,
+            [],
+            Path("logs"),
+            stop_deadline=float(os.environ.get("DEADLINE", 60)),
+            hang_seconds=float(os.environ.get("HANG", 600)),
+            max_restarts=int(os.environ.get("RESTARTS", 0)),
+        )
     except TxlError as error:
         print(error, file=sys.stderr)
         return error.status
 
 
-def msrun(*jobs):
-    for name, act in [("scheduler", "hang"), *(job.split("=") for job in jobs)]:
+def msrun(log_dir, *jobs):
+    scheduler = [("scheduler", "hang")] * jobs[0].startswith("0=")
+    for name, act in [*scheduler, *(job.split("=") for job in jobs)]:
         role = {"MS_ROLE": "MS_SCHED"} if name == "scheduler" else {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": name}
-        with open(f"logs/{name if name == 'scheduler' else 'worker_' + name}.log", "w") as log:
+        with open(f"{log_dir}/{name if name == 'scheduler' else 'worker_' + name}.log", "w") as log:
             options = {"stdout": log, "stderr": log, "start_new_session": name != "scheduler"}
             subprocess.Popen([*SELF, "worker", name, act], env=os.environ | role, **options)
 
@@ -56,8 +74,67 @@ def worker(name, act):
     Path(f"{name}.{os.getpid()}.ready").touch()
     if act.isdigit():
         return int(act)
-    time.sleep(120)
+    status = ACTS.get(act, lambda: time.sleep(120))()
+    pulse.end()
+    Path(f"{name}.ended").touch()
+    return status
 
+
+def wait_in_step():
+    pulse.begin_step(slow=False)
+    select.select([], [], [], 120)
+
+
+def stuck_in_python():
+    pulse.beat()
+    while True:
+        time.sleep(0.01)
+
+
+def stuck_in_step():
+    """In C, with the interpreter's lock held."""
+    pulse.begin_step(slow=False)
+    ctypes.PyDLL(None).sleep(120)
+
+
+def compile_slowly():
+    pulse.begin_step(slow=True)
+    time.sleep(2.5)
+
+
+def validate_at_length():
+    for _ in range(50):
+        pulse.beat()
+        time.sleep(0.05)
+
+
+def end_waiting():
+    pulse.begin_step(slow=False)
+    while not Path("1.ended").exists():
+        time.sleep(0.05)
+
+
+def diverge():
+    pulse.forbid_restart()
+    return 1
+
+
+def fail_late():
+    time.sleep(1)
+    return 1
+
+
+PLAYS = (
+    wait_in_step,
+    stuck_in_python,
+    stuck_in_step,
+    compile_slowly,
+    validate_at_length,
+    end_waiting,
+    diverge,
+    fail_late,
+)
+ACTS = {play.__name__: play for play in PLAYS}
 
 if __name__ == "__main__":
     sys.exit({"launcher": launcher, "msrun": msrun, "worker": worker}[sys.argv[1]](*sys.argv[2:]))

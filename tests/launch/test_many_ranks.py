@@ -131,12 +131,19 @@ def test_an_interrupted_job_loses_nothing_past_its_checkpoint(jobs, tmp_path, bl
     assert_as_one_process(folder, stop_step=saved + 3, **long)
 
 
-@pytest.mark.slow
-def test_evaluation_over_ranks_prints_one_process_s_json(jobs, tmp_path):
-    expected = txl.train(settings(tmp_path / "run")).test
-    launcher = jobs.start("txl", "launch", "eval", tmp_path / "run", "--device_target=CPU", "--ranks=3", "--json")
-    found = json.loads(succeed(jobs, launcher)[0])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_evaluation_over_ranks_gives_one_process_s_json_and_token_losses(jobs, tmp_path, ranks):
+    txl.train(settings(tmp_path / "run", max_step=1))
+    expected = txl.load(tmp_path / "run", mode="pynative").evaluate("test", token_losses=tmp_path / "alone.tsv")
+    flags = ["--device_target=CPU", "--mode=pynative", f"--ranks={ranks}", "--json", "--token_losses=shared.tsv"]
+    found = json.loads(succeed(jobs, jobs.start("txl", "launch", "eval", tmp_path / "run", *flags))[0])
     assert (found["tokens"], found["loss"]) == (expected.tokens, pytest.approx(expected.loss, abs=TOLERANCE))
+
+    shared, alone = (
+        np.loadtxt(tmp_path / f"{name}.tsv", skiprows=1, usecols=(0, 1, 3)) for name in ("shared", "alone")
+    )
+    assert shared[:, 0].tolist() == list(range(1, expected.tokens + 1))
+    np.testing.assert_allclose(shared, alone, rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.slow

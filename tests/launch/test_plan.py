@@ -10,6 +10,8 @@ from txl.cli.main import main
 from txl.errors import InputError
 from txl.launch import job, machines, plan
 
+POD = {"MS_WORKER_NUM": "12", "MS_LOCAL_WORKER": "4", "MS_SCHED_HOST": "n07", "MS_SCHED_PORT": "2222"}
+
 
 @pytest.fixture
 def dry_run(plain_environment, monkeypatch, capsys, tmp_path):
@@ -122,6 +124,13 @@ def test_slurms_host_lists_are_read(hosts, first):
     assert machines.first_slurm_host(hosts) == first
 
 
+@pytest.mark.parametrize(("role", "node"), [("MS_SCHED", "0"), ("MS_WORKER", "2")])
+def test_a_mindcluster_pod_is_a_machine(dry_run, plain_environment, role, node):
+    found = dry_run("train enwik8", **POD, MS_ROLE=role, MS_NODE_RANK=node)
+    assert (*place(found), found["--master_port"]) == ("12", "4", node, "n07", "2222")
+    assert not {"MS_ROLE", "MS_LOCAL_WORKER"} & plain_environment.keys(), "the ranks would inherit them"
+
+
 def test_modelarts_names_are_retried_and_others_are_not(plain_environment, monkeypatch):
     answers = [socket.gaierror(), socket.gaierror(), "127.0.0.1", socket.gaierror()]
 
@@ -151,6 +160,17 @@ def test_a_rank_table_chooses_the_cards(dry_run, tmp_path):
     assert "ASCEND_RT_VISIBLE_DEVICES" not in dry_run("train enwik8", cards=4)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_rank_table_saved_on_windows_is_read(dry_run, tmp_path, encoding):
+    table = write_table(tmp_path / "table.json", [4, 5])
+    table.write_text(table.read_text(), encoding=encoding)
+    assert dry_run("train enwik8 --rank_table table.json")["ASCEND_RT_VISIBLE_DEVICES"] == "4,5"
+
+
+def test_only_training_restarts(dry_run):
+    assert "--max_restarts is for training" in dry_run("eval runs/x --max_restarts 1")
+
+
 def test_modelarts_own_form_of_table_is_read(dry_run, tmp_path):
     machine = {"devices": [{"device_id": "0"}, {"device_id": "1"}]}
     (tmp_path / "t.json").write_text(json.dumps({"group_list": [{"instance_list": [machine]}]}))
@@ -173,6 +193,12 @@ def test_modelarts_own_form_of_table_is_read(dry_run, tmp_path):
         ("--master_port 80", {}, "master_port is 80"),
         ("", {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NUM_TASKS": "16"}, "--ntasks-per-node=1"),
         ("--device_target GPU --cards 0,0", {}, "distinct"),
+        ("--hang_seconds 0", {}, "--hang_seconds is 0"),
+        ("--hang_seconds nan", {}, "--hang_seconds is nan"),
+        ("--max_restarts -1", {}, "--max_restarts is -1"),
+        ("--max_restarts 1", {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}, "came from mpirun"),
+        ("", POD | {"MS_LOCAL_WORKER": "5"}, "must be a multiple"),
+        ("", POD | {"NPU_POD": "false"}, "pod has no cards"),
         ("--bind_core yes", {}, "--bind_core is 'yes'"),
         ("--rank_table absent.json", {}, "cannot be read"),
         ("--rank_table list.json", {}, "HCCL's JSON format"),

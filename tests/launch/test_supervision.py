@@ -2,24 +2,9 @@ import os
 import signal
 import socket
 
-import psutil
 import pytest
 
-from tests.launch.jobs import free_port, wait_for
-
-
-def launch(jobs, acts, nnodes=1, node_rank=0, port=None, **variables):
-    words = ["launcher", nnodes, node_rank, port or free_port(), *acts.split()]
-    return jobs.start("tests.launch.stand_in", *words, **variables)
-
-
-def pid_of(jobs, name):
-    return int(wait_for(lambda: next(jobs.folder.glob(f"{name}.*.ready"), None)).name.split(".")[1])
-
-
-def has_line(launcher):
-    """Whether it has reached machine 0's launcher."""
-    return any(line.raddr for line in psutil.Process(launcher.pid).net_connections())
+from tests.launch.jobs import free_port, has_line, launch, launch_machines, pid_of, wait_for
 
 
 @pytest.mark.parametrize("status", [0, 75])
@@ -74,8 +59,7 @@ def test_nothing_outlives_a_killed_launcher(jobs):
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_failure_on_one_machine_stops_the_others(jobs, victim):
-    port = free_port()
-    launchers = [launch(jobs, "hang hang hang", 3, node, port) for node in range(3)]
+    launchers = launch_machines(jobs, "hang hang hang")
     pids = [pid_of(jobs, rank) for rank in range(3)]
     wait_for(lambda: all(has_line(launcher) for launcher in launchers[1:]))
     os.kill(pids[victim], signal.SIGKILL)

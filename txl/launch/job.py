@@ -1,4 +1,4 @@
-"""What the launcher does for a command before its ranks start: settle the batch, the corpus and the logs."""
+"""What the launcher does for a command before its ranks start: fit the batch, prepare the corpus, place the logs."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The machines of a job: from flags, else from the user's, ModelArts' or Slurm's environment."""
+"""The machines of a job: from flags, else from the user's, MindCluster's, ModelArts' or Slurm's environment."""
 
 import ipaddress
 import logging
@@ -10,13 +10,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from txl.errors import InputError
-from txl.runtime.environment import whole_number
+from txl.runtime.environment import is_pod, whole_number
 
 log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 MSRUN_PORT = 8118
 NAME_WAIT_SECONDS = 300  # ModelArts starts a job's machines before all of their names resolve
+POD_VARIABLES = {
+    "MS_WORKER_NUM": "RANK_SIZE",
+    "MS_NODE_RANK": "NODE_RANK",
+    "MS_SCHED_HOST": "MASTER_ADDR",
+    "MS_SCHED_PORT": "MASTER_PORT",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +33,22 @@ class Machines:
     node_rank: int
     master_addr: str
     master_port: int
+
+
+def translate_pod() -> None:
+    """In a MindCluster pod, turn its variables into the user's. MindSpore would take them for those of a rank."""
+    if not is_pod():
+        return
+    if os.environ.get("NPU_POD") == "false":
+        raise InputError("This MindCluster pod has no cards. Give the Scheduler pod as many as each Worker pod.")
+    total, local = whole_number("MS_WORKER_NUM"), whole_number("MS_LOCAL_WORKER")
+    if not local or not total or total % local:
+        raise InputError(f"MS_WORKER_NUM is {total} and MS_LOCAL_WORKER is {local}. The first must be a multiple.")
+    os.environ.setdefault("NNODES", str(total // local))
+    for theirs, ours in POD_VARIABLES.items():
+        os.environ.setdefault(ours, os.environ.pop(theirs, ""))
+    for name in ("MS_ROLE", "MS_LOCAL_WORKER"):
+        os.environ.pop(name, None)
 
 
 def find_machines(**flags: Any) -> Machines:

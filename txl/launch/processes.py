@@ -11,9 +11,10 @@ from pathlib import Path
 
 import psutil
 
-from txl.errors import TxlError
+from txl.errors import InputError, TxlError
 from txl.launch.plan import Plan
 from txl.launch.worker import LAUNCHER, PR_SET_CHILD_SUBREAPER, SCHEDULER, prctl
+from txl.runtime.pulse import Pulse, new_pulse
 
 REPORT_SECONDS = 60
 # MindSpore's cluster code prints this as it closes, whatever the log level.
@@ -28,14 +29,33 @@ class Processes:
         self.ranks = [str(rank) for rank in plan.local_ranks]
         self.statuses: dict[str, int] = {}  # in the order of ending; negative for a signal
         self.pids: dict[str, int] = {}
+        self.pulses: dict[str, Pulse] = {}
+        self._lone_rank: subprocess.Popen[bytes] | None = None  # held, or subprocess would collect its status
         self._relayed = {"stdout": 0, "stderr": 0}
 
     def start(self, arguments: list[str]) -> None:
         self.log_dir.mkdir(parents=True, exist_ok=True)
         for stream in self._relayed:
             (self.folder / stream).touch()
-        environment = os.environ | self.plan.environment
+        for name in self.ranks:
+            (self.folder / name).mkdir()
+            self.pulses[name] = new_pulse(self.folder / name / "pulse")
+        # A killed rank cannot clear its scratch files, which may hold a whole checkpoint.
+        environment = os.environ | self.plan.environment | {"TMPDIR": str(self.folder)}
         environment[LAUNCHER] = f"{os.getpid()}:{self.plan.machines.node_rank}:{self.folder}"
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
+        # Both start sessions of their own, so that Ctrl-C reaches the launcher alone.
+        (self._start_alone if self.plan.ranks == 1 else self._start_through_msrun)(arguments, environment)
+        self._await_reports()
+
+    def _start_alone(self, arguments: list[str], environment: dict[str, str]) -> None:
+        command = [sys.executable, "-u", "-m", "txl.launch.worker", *arguments]
+        with self.log_path("0").open("wb") as log:
+            self._lone_rank = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+            )
+
+    def _start_through_msrun(self, arguments: list[str], environment: dict[str, str]) -> None:
         python = shutil.which("python", path=environment["PATH"])
         if not python or not os.path.samefile(python, sys.executable):  # msrun runs the bare name
             (self.folder / "python").symlink_to(sys.executable)
@@ -43,18 +63,15 @@ class Processes:
         command = self.plan.command(arguments, self.log_dir)
         if not shutil.which("msrun", path=str(Path(sys.executable).parent)):  # one elsewhere may be another Python's
             command[:1] = [sys.executable, "-m", "mindspore.parallel.cluster.run"]
-
-        prctl(PR_SET_CHILD_SUBREAPER, 1)
-        # In a session of its own, so that Ctrl-C reaches the launcher alone.
         msrun = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True
         )
         if msrun.returncode:
             raise TxlError(f"msrun failed:\n{last_lines(msrun.stdout + msrun.stderr, 5)}")
-        self._await_reports()
 
     def _await_reports(self) -> None:
-        expected = [*self.ranks, SCHEDULER] if self.plan.machines.node_rank == 0 else self.ranks
+        has_scheduler = self.plan.machines.node_rank == 0 and self.plan.ranks > 1
+        expected = [*self.ranks, SCHEDULER] if has_scheduler else self.ranks
         deadline = time.monotonic() + REPORT_SECONDS
         while missing := [name for name in expected if name not in self.pids]:
             if time.monotonic() > deadline:
@@ -75,6 +92,18 @@ class Processes:
 
     def running(self) -> list[str]:
         return [name for name in self.ranks if name not in self.statuses]
+
+    def beats(self) -> int:
+        """It grows whenever a rank gets on, or ends."""
+        return sum(pulse.beats for pulse in self.pulses.values()) + len(self.statuses)
+
+    def allowance(self) -> int:
+        return max((self.pulses[name].allowance for name in self.running()), default=0)
+
+    def restart_is_futile(self) -> bool:
+        """After bad input, and after a failure that a rank has marked, such as divergence."""
+        refused = any(self.statuses.get(name) == InputError.status for name in self.ranks)
+        return refused or any(pulse.restart_is_futile for pulse in self.pulses.values())
 
     def ask_to_stop(self) -> None:
         for name in self.running():

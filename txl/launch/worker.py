@@ -1,13 +1,15 @@
-"""What msrun runs in each of its processes: report to the launcher, then become `txl`."""
+"""What msrun runs in each of its processes: report to the launcher, then run `txl`."""
 
 import ctypes
 import os
+import runpy
 import signal
 import sys
 import time
 from pathlib import Path
 
-from txl.runtime import serve_if_scheduler
+from txl.launch.stacks import answer_requests
+from txl.runtime import pulse, serve_if_scheduler
 
 # The launcher's process id, its node rank, and the folder through which its processes report to it.
 LAUNCHER = "TXL_LAUNCHER"
@@ -27,9 +29,12 @@ def report_to_launcher() -> None:
     if LAUNCHER not in os.environ:
         return
     launcher, node_rank, folder = os.environ.pop(LAUNCHER).split(":", 2)
-    name = SCHEDULER if os.environ["MS_ROLE"] == "MS_SCHED" else os.environ["MS_NODE_ID"]
+    name = SCHEDULER if os.environ.get("MS_ROLE") == "MS_SCHED" else os.environ.get("MS_NODE_ID", "0")
     if name == SCHEDULER and node_rank != "0":
         sys.exit(0)  # msrun starts one wherever master_addr is local, so two launchers on one host would get two
+    if name != SCHEDULER:
+        pulse.attach(Path(folder, name, "pulse"))
+        answer_requests(Path(folder, name))
     Path(folder, f"{name}.{os.getpid()}.pid").touch()
     while os.getppid() != int(launcher):  # the launcher adopts this process when msrun exits
         os.kill(int(launcher), 0)  # raises if the launcher has died
@@ -43,4 +48,7 @@ def report_to_launcher() -> None:
 if __name__ == "__main__":
     report_to_launcher()
     serve_if_scheduler()
-    os.execv(sys.executable, [sys.executable, "-m", "txl", *sys.argv[1:]])
+    try:
+        runpy.run_module("txl", run_name="__main__")
+    finally:
+        pulse.end()
