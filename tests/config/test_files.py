@@ -20,7 +20,7 @@ def load(tmp_path):
 @pytest.mark.parametrize(
     "content",
     [
-        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32")),
+        *(CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")),
         ("\ufeff" + CLEAN).encode("utf-16-be"),
         "# 中文\n".encode("gbk") + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n"),

@@ -1,6 +1,6 @@
 """Finding a preset or a settings file, and reading its YAML as text values."""
 
-import codecs
+import json
 import os
 import re
 from pathlib import Path
@@ -16,13 +16,6 @@ from txl.errors import InputError
 
 MOST_BYTES = 64 * 1024
 MOST_DEPTH = 4
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 
 
 def presets() -> dict[str, Path]:
@@ -76,9 +69,8 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
     if len(raw) > MOST_BYTES:
         raise InputError(f"{path} is over {MOST_BYTES // 1024} KiB, so it is not a settings file.")
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if raw.startswith(mark)), "utf-8")
     # Another encoding does no harm in a comment. In a value, `_text` refuses the replacement character.
-    text = raw.decode(encoding, errors="replace").removeprefix("\ufeff")
+    text = raw.decode(json.detect_encoding(raw), errors="replace")
     if text.startswith("version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the file itself. Run: git lfs pull")
     if text.lstrip().lower().startswith(("<!doctype", "<html")):
