@@ -5,7 +5,9 @@ import numpy as np
 import txl
 from txl.config import load_config
 from txl.data.batches.feed import Feed
-from txl.model.shapes import Architecture
+from txl.data.batches.streams import Stream
+from txl.model.architecture import Architecture
+from txl.model.shapes import stock_shapes
 from txl.runtime import start
 from txl.storage import read_metrics
 
@@ -19,8 +21,18 @@ def use_mode(mode="pynative"):
 def random_state(settings, seed=0):
     """Every tensor random, biases too, and large enough that a wrong term shows."""
     rng = np.random.default_rng(seed)
-    shapes = Architecture(**settings).shapes()
+    shapes = stock_shapes(Architecture(**settings))
     return {name: rng.normal(name.endswith("norm.weight"), 0.3, shape).astype("f") for name, shape in shapes.items()}
+
+
+def cached_losses(model, tokens):
+    """`txl.token_losses` through the inference cache, which PyNative would not use by itself."""
+    from txl.inference.reader import Reader
+
+    rows, length = tokens.shape
+    streams = [Stream(row * length, (row + 1) * length) for row in range(rows)]
+    read = Reader(model, model.span, rows, cached=True).losses(tokens.ravel(), streams)
+    return np.concatenate([losses for _, losses in read], axis=1)[:, : length - 1]
 
 
 def write_text(folder, train=400, held_out=40, seed=0):

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 from txl.errors import InputError, TxlError
 
 if TYPE_CHECKING:
+    from txl import parts
     from txl.api import load, train
     from txl.inference.reader import token_losses
     from txl.model.transformer import MemTransformerLM, load_state
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "MemTransformerLM", "TxlError", "load", "load_state", "token_losses", "train"]
+__all__ = ["InputError", "MemTransformerLM", "TxlError", "load", "load_state", "parts", "token_losses", "train"]
 
 _HOMES = {
     "MemTransformerLM": "txl.model.transformer",
@@ -26,6 +27,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "parts":
+        return importlib.import_module("txl.parts")
     if name not in _HOMES:
         raise AttributeError(f"module 'txl' has no attribute {name!r}")
     importlib.import_module("txl.runtime").quiet_framework()

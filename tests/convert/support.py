@@ -15,7 +15,8 @@ from txl.config import testing_span as span_of
 from txl.convert import convert
 from txl.errors import InputError
 from txl.model.recurrence import Recurrence
-from txl.model.shapes import Architecture, architecture_of
+from txl.model.architecture import Architecture, model_arguments
+from txl.model.shapes import authors_tensors
 
 N_TOKEN = 30
 SIZES = {"n_layer": 2, "n_head": 2, "d_head": 4, "d_model": 8, "d_inner": 12}
@@ -29,14 +30,14 @@ def write_vocabulary(folder):
 def random_state(**settings):
     """A state dict as the authors' code has it: every tensor random, and a tied one under each name."""
     rng, state = np.random.default_rng(0), {}
-    for tensor in Architecture(**{"n_token": N_TOKEN, **SIZES, **settings}).tensors():
+    for tensor in authors_tensors(Architecture(**{"n_token": N_TOKEN, **SIZES, **settings})):
         state[tensor.name] = state[tensor.tied_to] if tensor.tied_to else rng.normal(0, 0.4, tensor.shape).astype("f4")
     return state
 
 
 def assert_same_weights(checkpoint, state):
     stored = checkpoint.weights()
-    tensors = architecture_of(checkpoint.config, len(checkpoint.vocabulary)).tensors()
+    tensors = authors_tensors(Architecture(**model_arguments(checkpoint.config, len(checkpoint.vocabulary))))
     assert {tensor.name for tensor in tensors} == state.keys() - {"pos_emb.inv_freq"}
     for tensor in tensors:
         np.testing.assert_array_equal(stored[tensor.tied_to or tensor.name], state[tensor.name], err_msg=tensor.name)
@@ -77,7 +78,7 @@ def filled(instance, **attributes):
 
 def model_of(checkpoint):
     """The checkpoint's model, with the lengths that `txl eval` would use."""
-    arguments = Architecture.arguments(checkpoint.config, len(checkpoint.vocabulary))
+    arguments = model_arguments(checkpoint.config, len(checkpoint.vocabulary))
     model = txl.MemTransformerLM(**arguments | asdict(span_of(checkpoint.config)))
     txl.load_state(model, checkpoint.weights())
     return model
@@ -89,7 +90,7 @@ def one_pass(model, tokens, position, memory):
     streams, length = tokens.shape
     counts = [Tensor(np.full(streams, count, np.int32)) for count in (position, length)]
     memory = recurrence.empty_memory(streams) if memory is None else memory
-    hidden, memory = recurrence(Tensor(tokens.astype(np.int32)), *counts, memory)
+    hidden, memory, _ = recurrence(Tensor(tokens.astype(np.int32)), memory, recurrence.view(*counts, None, None))
     return model.softmax.log_probs(hidden).asnumpy(), memory
 
 

@@ -28,8 +28,8 @@ def test_a_sound_machine_passes_and_no_secret_is_shown(capsys, monkeypatch):
 
 
 def coarse_products(patch):
-    backend = checks.Backend
-    patch.setattr(checks, "Backend", lambda product_dtype: backend(product_dtype="float16"))
+    product = checks._product
+    patch.setattr(checks, "_product", lambda a, b, precision: product(a, b, "float16"))
 
 
 def shifted_losses(patch):

@@ -12,7 +12,7 @@ from txl.config import load_config
 from txl.data import open_corpus
 from txl.data.batches.streams import scoring_streams
 from txl.model.reference import reference_log_probs
-from txl.model.shapes import Architecture
+from txl.model.architecture import model_arguments
 from txl.storage import open_checkpoint, write_checkpoint
 
 ADAPTIVE = {"cutoffs": (3, 7), "div_val": 2}
@@ -25,7 +25,7 @@ def save(folder, vocabulary=None, spoil=None, **settings):
     lengths = {"eval_tgt_len": settings.get("tgt_len", TINY["tgt_len"]), "eval_batch_size": 2}
     config = load_config({**TINY, **corpus, **lengths, **settings})
     vocabulary = vocabulary or open_corpus(config).vocabulary
-    weights = random_state(Architecture.arguments(config, len(vocabulary)))
+    weights = random_state(model_arguments(config, len(vocabulary)))
     if spoil is not None:
         weights["r_w_bias"][:] = spoil
     return write_checkpoint(folder / "model", config=config, vocabulary=vocabulary, weights=weights).folder

@@ -5,7 +5,7 @@ import txl
 from tests.helpers import gradients_of_step
 from tests.inference.support import load, save, split_ids, true_losses
 from txl.model.reference import reference_losses
-from txl.model.shapes import Architecture
+from txl.model.architecture import model_arguments
 
 
 def test_at_rate_zero_it_is_plain_evaluation(adaptive):
@@ -34,7 +34,7 @@ def test_each_segment_is_scored_with_weights_that_only_earlier_segments_have_mov
     path = save(tmp_path, mem_len=0)  # with no memory, a segment's loss is a function of the weights alone
     model, ids = load(path), split_ids(path)
     (tmp_path / "corpus/train.txt").write_text("abacabadabra")
-    settings = Architecture.arguments(model.config, len(model.vocabulary))
+    settings = model_arguments(model.config, len(model.vocabulary))
     trained, (lr, decay, eps) = model.network.weights.state(), (0.03, 0.3, 0.5 if rule == "rms" else None)
     options = {"dynamic_lr": lr, "dynamic_rule": rule, "dynamic_decay": decay, "dynamic_eps": eps}
 

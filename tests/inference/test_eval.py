@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import txl
+from txl.inference.evaluate import score_lines
 from tests.helpers import tiny_run
 from tests.inference.support import load, save, split_ids, true_losses, true_split_losses
 from txl.errors import InputError
@@ -23,7 +24,7 @@ def test_a_run_folder_alone_gives_the_closing_figure_of_its_training(tmp_path, c
     (row,) = command.json("eval", tmp_path / "run")
 
     assert row["loss"] == closing.loss
-    assert command("eval", tmp_path / "run") == f"| {closing.result()} | {closing.conditions()}\n"
+    assert command("eval", tmp_path / "run") == score_lines([closing.result(), *closing.conditions()]) + "\n"
 
 
 def test_every_score_comes_with_its_lengths_batch_size_and_token_count(adaptive, command):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from txl.fast.apply import Backend, apply_backend
 
 import txl
 from tests.helpers import TINY, make_trainer, random_state, take_step, use_mode
-from txl.model.backend import Backend
 
 SHAPES = {
     "d_head 41": {"d_head": 41, "tgt_len": 50, "mem_len": 70},
@@ -25,22 +25,25 @@ def case(shape, segments):
 
 
 @pytest.mark.parametrize(("shape", "mode"), WAYS)
-def test_the_cache_gives_the_same_losses(library, shape, mode):
+def test_the_cache_gives_the_same_losses(library, kernels_run, shape, mode):
     settings, state, tokens = case(shape, 7)
     use_mode(mode)
-    models = [txl.MemTransformerLM(state=state, backend=Backend(kernels=path), **settings) for path in (library, None)]
+    models = [apply_backend(txl.MemTransformerLM(state=state, **settings), Backend(kernels=path)) for path in (library, None)]
     native, graph = (txl.token_losses(model, tokens) for model in models)
     np.testing.assert_allclose(native, graph, atol=2e-5, rtol=0)
+    assert {"FillCache", "CachedAttention", "Activate", "MatMulTransposeB", "CrossEntropy"} <= kernels_run()
 
 
 @pytest.mark.parametrize(("shape", "mode"), WAYS)
-def test_training_with_dropout_reaches_the_same_state(library, shape, mode):
+def test_training_with_dropout_reaches_the_same_state(library, kernels_run, shape, mode):
     """Adam's first moment is linear in the gradients, so this compares them too."""
     settings, state, tokens = case(shape, 3)
     training = {"mode": mode, "dropout": 0.2, "dropatt": 0.3, "adaptive": "cutoffs" in settings, "lr": 1e-4, "clip": 0}
     trainers = [make_trainer(settings, state, tokens, kernels=kernels, **training) for kernels in ("native", "graph")]
     for _ in range(3):
         np.testing.assert_allclose(*(take_step(trainer) for trainer in trainers), rtol=1e-4)
+    norm = "NormGrad" if settings.get("pre_lnorm") else "AddAndNormGrad"
+    assert {"RelativeAttentionGrad", "ActivateGrad", "MatMulTransposeA", "Dropout", norm} <= kernels_run()
     native, graph = (trainer.state() for trainer in trainers)
     assert native.keys() == graph.keys()
     for name in graph:

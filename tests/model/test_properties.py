@@ -5,7 +5,7 @@ import pytest
 from mindspore import Tensor
 
 import txl
-from tests.helpers import TINY, gradients_of_step, random_state, use_mode
+from tests.helpers import TINY, cached_losses, gradients_of_step, random_state, use_mode
 from txl.config import Span
 from txl.data.batches.streams import Stream, Tails, cut_segment
 from txl.inference.reader import Reader
@@ -70,7 +70,10 @@ def test_token_losses_equal_an_independent_float64_model(seed):
     model, state = build(settings, seed)
     tokens = np.random.default_rng(seed).integers(23, size=(2, 3 * settings["tgt_len"] + 3))
 
-    np.testing.assert_allclose(txl.token_losses(model, tokens), reference_losses(settings, state, tokens), atol=1e-4)
+    expected = reference_losses(settings, state, tokens)
+
+    np.testing.assert_allclose(txl.token_losses(model, tokens), expected, atol=1e-4)
+    np.testing.assert_allclose(cached_losses(model, tokens), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -130,7 +133,7 @@ def test_memory_ends_where_the_next_extended_context_begins():
     recurrence = Recurrence(model, model.span)
     tokens, _, position, length = map(Tensor, cut_segment(np.arange(20), [Stream(0, 20)], model.span, 0, 6))
 
-    _, memory = recurrence(tokens, position, length, recurrence.empty_memory(1))
+    _, memory, _ = recurrence(tokens, recurrence.empty_memory(1), recurrence.view(position, length, None, None))
 
     np.testing.assert_allclose(memory[0].asnumpy()[0], state["word_emb.emb_layers.0.weight"][:4] * 8**0.5, rtol=1e-6)
 
@@ -202,6 +205,9 @@ def test_weights_that_do_not_fit_are_refused_and_change_nothing(change, message)
         ({"mem_len": 0, "same_length": True}, "mem_len is 0"),
         ({"cutoffs": [5, 20]}, "cutoffs"),
         ({"d_model": 7}, "even"),
+        ({"dropout": 1.5}, "dropout is 1.5"),
+        ({"n_layer": 0}, "n_layer is 0"),
+        ({"init": "xavier"}, "Choose one of"),
     ],
 )
 def test_a_meaningless_model_is_refused(settings, message):

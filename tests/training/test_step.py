@@ -158,7 +158,7 @@ def test_an_overflow_is_counted_and_changes_no_weight(settings, next_scale):
     optimizer = {name: value.copy() for name, value in trainer.state().items() if name.startswith("optimizer")}
 
     loss, _, applied, scale = take_step(trainer)
-    trainer.settle()
+    trainer.read_reports()
 
     assert np.isfinite(loss) and (applied, scale) == (0, next_scale)
     assert (trainer.progress.step, trainer.progress.skipped) == (1, 1)
@@ -177,14 +177,14 @@ def test_a_run_that_overflows_for_good_stops(monkeypatch):
     monkeypatch.setattr("txl.training.trainer.MOST_SKIPS_IN_A_ROW", 3)
     trainer = trainer_for(fp16=True, static_loss_scale=2.0**30)
     for _ in range(3):
-        trainer.settle()
+        trainer.read_reports()
         take_step(trainer)
     with pytest.raises(txl.TxlError, match=r"Step 3 .* in a row"):
-        trainer.settle()
+        trainer.read_reports()
 
 
-@pytest.mark.parametrize("kernels", ["auto", "graph"])
-def test_a_nan_reaches_neither_weights_nor_memory_and_names_its_step(kernels):
+@pytest.mark.parametrize("kernels", ["native", "graph"])
+def test_a_nan_reaches_neither_weights_nor_memory_and_names_its_step(library, kernels):
     trainer = trainer_for(model={**MODEL, "n_layer": 2}, kernels=kernels)
     take_step(trainer)
     weights = trainer.model.weights.state()
@@ -197,5 +197,5 @@ def test_a_nan_reaches_neither_weights_nor_memory_and_names_its_step(kernels):
     assert_same_state(trainer.state(), state)
     assert_same_state(trainer.model.weights.state(), weights)
     with pytest.raises(txl.TxlError, match="loss of step 2 is not finite") as caught:
-        trainer.settle()
+        trainer.read_reports()
     assert caught.value.status == 1

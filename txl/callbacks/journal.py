@@ -1,8 +1,9 @@
 """Where a run's lines and numbers go: log.txt, metrics.jsonl and TensorBoard."""
 
 import logging
+import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -15,20 +16,31 @@ CURVES = {"loss", "bpc", "ppl", "lr", "grad_norm", "tokens_per_s", "loss_scale"}
 
 
 @contextmanager
-def console() -> Iterator[None]:
-    """Show txl's lines, in a program that has not set logging up."""
+def console(quiet: bool = False) -> Iterator[None]:
+    """Show txl's lines, in a program that has not set logging up. With `quiet`, only its notices."""
     package = logging.getLogger("txl")
     with ExitStack() as stack:
         if package.level == logging.NOTSET:
             package.setLevel(logging.INFO)
             stack.callback(package.setLevel, logging.NOTSET)
         if not package.hasHandlers():
-            stack.enter_context(_handled_by(logging.StreamHandler(sys.stdout)))
+            handler = logging.StreamHandler(sys.stderr if quiet else sys.stdout)
+            handler.setLevel(logging.WARNING if quiet else logging.NOTSET)
+            stack.enter_context(_handled_by(handler))
+        elif quiet:  # the program's own handlers get the notices, and log.txt still gets every line
+            stack.callback(setattr, package, "propagate", package.propagate)
+            package.propagate = False
+            stack.enter_context(_handled_by(_ToRoot(logging.WARNING)))
         yield
 
 
+class _ToRoot(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        logging.getLogger().handle(record)
+
+
 @contextmanager
-def journal(run: Run | None, step: int, tensorboard: bool) -> Iterator[Record]:
+def journal(run: Run | None, step: int, tensorboard: bool, statistics: Sequence[str] = ()) -> Iterator[Record]:
     """Yields the function that records a row of metrics. Ranks without the run folder record nothing."""
     if run is None:
         yield lambda row: None
@@ -41,12 +53,16 @@ def journal(run: Run | None, step: int, tensorboard: bool) -> Iterator[Record]:
 
         def record(row: Mapping[str, Any]) -> None:
             # JSON has no NaN, which is the gradient norm of a step that overflowed.
-            run.record({name: None if value != value else value for name, value in row.items()})
+            run.record({name: None if _is_not_finite(value) else value for name, value in row.items()})
             if writer is not None:
-                for name in CURVES & row.keys():
+                for name in {*CURVES, *statistics} & row.keys():
                     writer.add_scalar(f"{row['event']}/{name}", row[name], row["step"])
 
         yield record
+
+
+def _is_not_finite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def _open_tensorboard(run: Run, step: int) -> Any:

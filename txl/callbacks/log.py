@@ -1,33 +1,43 @@
 """Progress for people: a line every log_interval steps, and a bar on a terminal."""
 
 import logging
+import math
 import sys
 import time
+from collections.abc import Callable
 
 from mindspore import Callback, RunContext
 from tqdm import tqdm
 
 from txl.callbacks.journal import Record
 from txl.callbacks.progress import Training
-from txl.inference.evaluate import format_score, score_of
+from txl.inference.evaluate import score_of, wrapped
 
 logger = logging.getLogger(__name__)
 
 
 class Log(Callback):
-    def __init__(self, trainer: Training, metric: str, record: Record) -> None:
+    """Goes before the callbacks that validate and save, and `restart_clock` after them, so that only steps are timed."""
+
+    def __init__(self, trainer: Training, metric: str, record: Record, *, bar: bool = True) -> None:
         self.trainer, self.metric, self.record = trainer, metric, record
+        self.restart_clock = _AtStepEnd(self._restart_clock)
+        self._wants_bar = bar and sys.stdout.isatty()
         self._bar: tqdm | None = None
-        self._last_line = self._now()
-        self._first_step: tuple[float, int, int] | None = None
+        self._line_step, self._tokens = trainer.progress.step, trainer.tokens
+        self._clock, self._compiling = time.perf_counter(), trainer.compile_seconds
+        self._seconds = 0.0  # in steps since the last line
+        self._first_step: tuple[float, int] | None = None
 
     def __enter__(self) -> "Log":
-        if sys.stdout.isatty():
+        if self._wants_bar:
             total, done = self.trainer.config.max_step, self.trainer.progress.step
-            self._bar = tqdm(total=total, initial=done, unit="step", file=sys.stdout, dynamic_ncols=True, leave=False)
+            layout = "{percentage:3.0f}%|{bar}| {n}/{total}{postfix}"
+            self._bar = tqdm(
+                total=total, initial=done, file=sys.stdout, dynamic_ncols=True, leave=False, bar_format=layout
+            )
             for handler in logging.getLogger("txl").handlers:
                 handler.addFilter(self._make_room)
-        self._last_line = self._now()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -36,67 +46,86 @@ class Log(Callback):
             for handler in logging.getLogger("txl").handlers:
                 handler.removeFilter(self._make_room)
 
+    def on_train_begin(self, run_context: RunContext) -> None:
+        self._restart_clock()
+
     def on_train_step_end(self, run_context: RunContext) -> None:
-        trainer = self.trainer
-        self._first_step = self._first_step or self._now()
-        if trainer.progress.step % trainer.config.log_interval == 0:
+        trainer, step, config = self.trainer, self.trainer.progress.step, self.trainer.config
+        if step % config.log_interval == 0 or step % config.eval_interval == 0 or step == config.max_step:
+            trainer.read_reports()  # a card may still be at work, and that time is the steps'
+        now = time.perf_counter()
+        self._seconds += now - self._clock - (trainer.compile_seconds - self._compiling)
+        self._first_step = self._first_step or (now, step)
+        if step % config.log_interval == 0:
             self.record(self._write_line())
             trainer.progress.reset_means()
-        elif trainer.progress.step == trainer.config.max_step:
+        elif step == config.max_step:
             self._write_line()
         if self._bar is not None:
+            self._bar.set_postfix_str(self._remaining(), refresh=False)
             self._bar.update()
 
     def on_train_end(self, run_context: RunContext) -> None:
-        if self.trainer.progress.step > self._last_line[1]:
+        if self.trainer.progress.step > self._line_step:
+            self.trainer.read_reports()
             self._write_line()
+
+    def _restart_clock(self) -> None:
+        self._clock, self._compiling = time.perf_counter(), self.trainer.compile_seconds
 
     def _write_line(self) -> dict[str, object]:
         """Log the steps since the last line, and return their row of metrics."""
-        trainer, progress = self.trainer, self.trainer.progress
-        trainer.settle()
-        now = self._now()
-        seconds, steps, tokens = (new - old for new, old in zip(now, self._last_line, strict=True))
-        self._last_line = now
-        loss, norm = progress.means()
-        score = format_score(loss, self.metric)
-        remaining = self._pace(seconds / steps) * (trainer.config.max_step - progress.step)
+        trainer, progress, remaining = self.trainer, self.trainer.progress, self._remaining()
+        seconds, steps, tokens = self._seconds, progress.step - self._line_step, trainer.tokens - self._tokens
+        self._seconds, self._line_step, self._tokens = 0.0, progress.step, trainer.tokens
+        (loss, norm), statistics = progress.means(), progress.statistic_means()
+        score = score_of(loss, self.metric)
         fields = [
-            f"epoch {trainer.epoch + 1:3d} step {progress.step:>8d}",
-            f"lr {trainer.rate:.3g}",
-            f"ms/step {1000 * seconds / steps:5.2f}",
+            f"step {progress.step:{len(str(trainer.config.max_step))}d}",
+            f"lr {trainer.rate:.2e}",
+            f"ms/step {1000 * seconds / steps:.{0 if seconds / steps >= 0.1 else 1}f}",
             f"tokens/s {tokens / seconds:.0f}",
-            f"loss {loss:5.2f}",
-            score,
+            f"loss {loss:.2f}",
+            f"{self.metric} {score:.{3 if self.metric == 'bpc' else 1}f}",
+            remaining,
             *([f"skipped {progress.skipped}"] if progress.skipped else []),
-            f"remaining {tqdm.format_interval(remaining)}",
+            *(f"{name} {statistics.get(name, math.nan):.4g}" for name in trainer.model.statistics),
         ]
-        logger.info("| %s", " | ".join(fields))
-        if self._bar is not None:
-            self._bar.set_postfix_str(" ".join(score.split()), refresh=False)
+        logger.info("%s", wrapped(fields, "", "  ", "    "))
+        so_far = trainer.so_far()
         return {
             "event": "train",
             "step": progress.step,
             "epoch": trainer.epoch + 1,
             "loss": loss,
-            self.metric: score_of(loss, self.metric),
+            self.metric: score,
             "lr": trainer.rate,
             "grad_norm": norm,
             "loss_scale": trainer.loss_scale,
             "skipped": progress.skipped,
             "ranks": trainer.ranks.size,
             "tokens_per_s": tokens / seconds,
+            "tokens": so_far["trained_tokens"],
+            "elapsed": so_far["elapsed"],
+            **statistics,
         }
 
-    def _pace(self, fallback: float) -> float:
-        """Seconds a step since the first, which also compiled."""
-        now, first = self._now(), self._first_step
-        return (now[0] - first[0]) / (now[1] - first[1]) if first and now[1] > first[1] else fallback
-
-    def _now(self) -> tuple[float, int, int]:
-        return time.perf_counter(), self.trainer.progress.step, self.trainer.tokens
+    def _remaining(self) -> str:
+        """By the clock since the first step, so validations and saves count, and the first compiling does not."""
+        assert self._first_step is not None
+        (then, step_then), step = self._first_step, self.trainer.progress.step
+        pace = (time.perf_counter() - then) / (step - step_then) if step > step_then else self._seconds
+        return f"remaining {tqdm.format_interval(pace * (self.trainer.config.max_step - step))}"
 
     def _make_room(self, record: logging.LogRecord) -> bool:
         if self._bar is not None:
             self._bar.clear()
         return True
+
+
+class _AtStepEnd(Callback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_train_step_end(self, run_context: RunContext) -> None:
+        self.action()

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from mindspore import Callback, Profiler, RunContext
 
+from txl.runtime import pulse
+
 logger = logging.getLogger(__name__)
 
 PROFILED_STEPS = 5
@@ -29,5 +31,6 @@ class Profile(Callback):
         if self._running:
             self._running = False
             self._profiler.stop()
+            pulse.beat(slow=True)
             self._profiler.analyse()
             logger.info("The profile is in %s", self.folder)

@@ -1,8 +1,9 @@
 """What a run remembers that is not a function of the step, and what callbacks see of the trainer."""
 
 import math
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -24,19 +25,22 @@ class Progress:
     decays: int = 0
     skipped: int = 0
     skips_in_a_row: int = 0
+    elapsed: float = 0.0  # seconds, over all starts, as of the last save
     # Sums since the last log line, so that a resumed run logs what an unbroken one would.
     loss_sum: float = 0.0
     losses: int = 0
     norm_sum: float = 0.0
     norms: int = 0
+    statistic_sums: dict[str, float] = field(default_factory=dict)  # the model's own, over the applied steps
 
-    def count_step(self, loss: float, norm: float, applied: bool) -> None:
+    def count_step(self, loss: float, norm: float, applied: bool, statistics: Mapping[str, float]) -> None:
         if math.isfinite(loss):
             self.loss_sum += loss
             self.losses += 1
         if applied:
             self.norm_sum += norm
             self.norms += 1
+            self.statistic_sums = {name: self.statistic_sums.get(name, 0.0) + statistics[name] for name in statistics}
         self.skipped += not applied
         self.skips_in_a_row = 0 if applied else self.skips_in_a_row + 1
 
@@ -47,7 +51,11 @@ class Progress:
             self.norm_sum / self.norms if self.norms else math.nan,
         )
 
+    def statistic_means(self) -> dict[str, float]:
+        return {name: total / self.norms for name, total in self.statistic_sums.items()}
+
     def reset_means(self) -> None:
+        self.statistic_sums = {}
         self.loss_sum, self.losses, self.norm_sum, self.norms = 0.0, 0, 0.0, 0
 
     def count_validation(self, loss: float, patience: int) -> None:
@@ -71,7 +79,10 @@ class Training(Protocol):
     loss_scale: float
     epoch: int
     tokens: int
+    compile_seconds: float
 
-    def settle(self) -> None: ...
+    def read_reports(self) -> None: ...
+
+    def so_far(self) -> dict[str, Any]: ...
 
     def state(self, *, copy: bool = True) -> dict[str, np.ndarray]: ...

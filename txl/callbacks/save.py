@@ -1,4 +1,4 @@
-"""Checkpoints: after every validation, every save_interval steps, and when the clock says so."""
+"""Checkpoints: around every validation, every save_interval steps, and when the clock says so."""
 
 import logging
 import time
@@ -9,6 +9,7 @@ from mindspore import Callback, RunContext
 
 from txl.callbacks.progress import Training
 from txl.data import Vocabulary
+from txl.fast.stock import Stock
 from txl.storage import Run
 
 logger = logging.getLogger(__name__)
@@ -22,6 +23,7 @@ class Save(Callback):
     ) -> None:
         self.trainer, self.vocabulary, self.run, self.clock = trainer, vocabulary, run, clock
         self._saved, self._saved_at = self._mark(), clock()
+        self._model_source = Stock(trainer.model).own_source()
 
     @property
     def overdue(self) -> bool:
@@ -38,7 +40,7 @@ class Save(Callback):
         trainer = self.trainer
         if self._mark() == self._saved:
             return
-        trainer.settle()
+        trainer.read_reports()
         state = trainer.state(copy=False)
         if self.run is not None:
             self.run.save(
@@ -46,7 +48,8 @@ class Save(Callback):
                 vocabulary=self.vocabulary,
                 weights=trainer.model.weights.state(copy=False),
                 step=trainer.progress.step,
-                progress=asdict(trainer.progress),
+                progress=asdict(trainer.progress) | {"elapsed": trainer.so_far()["elapsed"]},
+                model_source=self._model_source,
                 state=state,
             )
         self._saved, self._saved_at = self._mark(), self.clock()

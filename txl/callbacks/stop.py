@@ -17,7 +17,7 @@ from txl.config import Config
 
 logger = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.5
+CPU_POLL_SECONDS, CARD_POLL_SECONDS = 0.5, 10.0
 
 
 class Alarm(ExitStack):
@@ -61,13 +61,13 @@ class Alarm(ExitStack):
 
 
 class Stop(Callback):
-    """Polls the alarm and the save clock.
+    """Polls the alarm and the save clock: one rank in every step, which costs it nothing.
 
-    A poll waits for the device and for the other ranks, so there it happens only about twice a second.
+    Several ranks must agree, and so wait for each other and for their cards. They poll only now and then.
     """
 
-    def __init__(self, trainer: Training, alarm: Alarm, save: Save, polls_are_free: bool) -> None:
-        self.trainer, self.alarm, self.save, self.polls_are_free = trainer, alarm, save, polls_are_free
+    def __init__(self, trainer: Training, alarm: Alarm, save: Save, on_card: bool) -> None:
+        self.trainer, self.alarm, self.save, self.on_card = trainer, alarm, save, on_card
         self.rang = False
         self._next_poll = 0
         self._last_poll = time.monotonic(), trainer.progress.step
@@ -76,12 +76,14 @@ class Stop(Callback):
         step, ranks = self.trainer.progress.step, self.trainer.ranks
         if step < self._next_poll:
             return
-        self.trainer.settle()
+        if not self.on_card:
+            self.trainer.read_reports()
         (then, step_then), self._last_poll = self._last_poll, (time.monotonic(), step)
         pace = (self._last_poll[0] - then) / (step - step_then)
         votes = ranks.gather(np.array([self.alarm.ringing(), self.save.overdue, pace], np.float64))
         ringing, overdue, pace = votes.max(axis=0)
-        self._next_poll = step + (1 if self.polls_are_free else int(POLL_SECONDS / max(pace, 1e-3)))
+        seconds = CARD_POLL_SECONDS if self.on_card else CPU_POLL_SECONDS
+        self._next_poll = step + (1 if ranks.size == 1 else int(seconds / max(pace, 1e-3)))
         if overdue:
             self.save.save()
         if ringing:

@@ -10,17 +10,23 @@ from mindspore import Callback, RunContext
 from txl.callbacks.journal import Record
 from txl.callbacks.progress import Training
 from txl.data import Corpus
-from txl.inference.evaluate import AbandonedError, Evaluator, format_score
+from txl.inference.evaluate import AbandonedError, Evaluator, format_score, score_lines
 
 logger = logging.getLogger(__name__)
 
 
 class Validate(Callback):
     def __init__(
-        self, trainer: Training, evaluator: Evaluator, corpus: Corpus, record: Record, must_stop: Callable[[], bool]
+        self,
+        trainer: Training,
+        evaluator: Evaluator,
+        corpus: Corpus,
+        record: Record,
+        must_stop: Callable[[], bool],
+        save: Callable[[], None],
     ) -> None:
         self.trainer, self.evaluator, self.corpus = trainer, evaluator, corpus
-        self.record, self.must_stop = record, must_stop
+        self.record, self.must_stop, self.save = record, must_stop, save
 
     @property
     def due(self) -> bool:
@@ -38,23 +44,17 @@ class Validate(Callback):
         if not self.due:
             return
         config, progress = self.trainer.config, self.trainer.progress
-        self.trainer.settle()
+        self.save()  # a validation that fails, or is killed for its memory, must not cost the steps before it
         began = time.perf_counter()
         try:
             result = self.evaluator.evaluate(self.corpus, "valid", config.max_eval_steps, self.must_stop)
         except AbandonedError:
             return
         progress.count_validation(result.loss, config.patience)
-        self.record({"event": "valid", "step": progress.step, **result.to_dict()})
+        self.record({"event": "valid", **self.trainer.so_far(), **result.to_dict()})
         number, seconds = -(-progress.step // config.eval_interval), time.perf_counter() - began
-        logger.info(
-            "| Eval %3d at step %8d | time: %5.2fs | %s | %s",
-            number,
-            progress.step,
-            seconds,
-            result.result(),
-            result.conditions(),
-        )
+        heading = [f"Eval {number:3d} at step {progress.step:8d}", f"time: {seconds:5.2f}s", result.result()]
+        logger.info("%s\n%s", score_lines(heading), score_lines(result.conditions()))
         if not result.loss < (baseline := frequency_loss(self.corpus)):
             logger.warning(
                 "Validation is no better than symbol frequencies alone (%s). "

@@ -65,6 +65,7 @@ def run(args: argparse.Namespace) -> int:
         options["same_length"] = settings.pop("same_length", None)
 
     from txl.api import load
+    from txl.inference.evaluate import score_lines
     from txl.inference.sweep import Sweep
 
     _give_each_notice_once()
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         if speaks and args.json:
             print_json(result.to_dict())
         elif speaks:
-            print(f"| {result.result()} | {result.conditions()}", flush=True)
+            print(score_lines([result.result(), *result.conditions()]), flush=True)
     if speaks and len(args.mem_len) > 1 and not args.json:
         print(f"\n{sweep.table()}")
     if speaks and plot:

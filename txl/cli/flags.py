@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 from txl.config import load_config, stated_settings, testing_span
@@ -22,6 +22,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"allow_abbrev": False, "formatter_class": _Help, **options})
+        # Given what was parsed, the further settings that it brings: those of a user's model.
+        self.more_settings: Callable[[argparse.Namespace], Iterable[Setting]] = lambda parsed: ()
 
     def parse_known_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         spellings = {flag.replace("-", "_"): flag for flag in self._option_string_actions}
@@ -35,6 +37,13 @@ class Parser(argparse.ArgumentParser):
 
     def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
         parsed, extra = self.parse_known_args(args, namespace)
+        if extra and (
+            more := [
+                found for found in self.more_settings(parsed) if f"--{found.name}" not in self._option_string_actions
+            ]
+        ):
+            _add_flags(self, more)
+            parsed, extra = self.parse_known_args(args, namespace)
         for flag in (word.partition("=")[0] for word in extra if word.startswith("-")):
             self.error(f"{flag} is not an option.{nearest_hint(flag, self._option_string_actions)}")
         if extra:
@@ -52,7 +61,11 @@ class _Help(argparse.RawDescriptionHelpFormatter):
 
 def add_settings(parser: argparse._ActionsContainer, names: Iterable[str], *, defaults: bool = False) -> None:
     """Add the named settings as flags of a parser or group. `defaults` shows the schema's defaults in the help."""
-    for setting in (SETTINGS[name] for name in names):
+    _add_flags(parser, (SETTINGS[name] for name in names), defaults)
+
+
+def _add_flags(parser: argparse._ActionsContainer, settings: Iterable[Setting], defaults: bool = False) -> None:
+    for setting in settings:
         choices = ", ".join(map(str, setting.rule.choices))
         default = f" [{shown(setting.default)}]" if defaults and setting.default not in (None, ()) else ""
         parser.add_argument(

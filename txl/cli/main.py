@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from txl import __version__
 from txl.cli.flags import Parser
 from txl.config import redact
+from txl.config.own_model import mistake_in_model
 from txl.config.values import nearest_hint
 from txl.errors import InputError, TxlError
 from txl.runtime import quiet_framework, serve_if_scheduler
@@ -68,6 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("Out of memory. Lower batch_size or the lengths; in training, try batch_chunk or recompute.", 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 128 + signal.SIGINT)
+    except Exception as error:
+        if mistake := mistake_in_model(error):
+            return _fail(str(mistake), mistake.status)
+        raise
 
 
 def _dispatch(argv: list[str]) -> int:

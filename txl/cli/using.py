@@ -18,6 +18,7 @@ def add_checkpoint_flag(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a run folder (its best checkpoint), a checkpoint folder, their URL, or another tool's model",
     )
+    add_settings(parser, ["model"])
 
 
 def add_vocabulary_flags(parser: argparse.ArgumentParser) -> None:

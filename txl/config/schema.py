@@ -1,18 +1,20 @@
 """`Config` joins the groups of settings, so names are flat everywhere."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from txl.config.checks import check_combinations
 from txl.config.groups.data import DataSettings
 from txl.config.groups.device import DeviceSettings
-from txl.config.groups.model import ContextSettings, ConventionSettings, ModelSettings
+from txl.config.groups.model import ClassSettings, ContextSettings, ConventionSettings, ModelSettings
 from txl.config.groups.optimizer import OptimizerSettings
 from txl.config.groups.run import EvaluationSettings, RunSettings
+from txl.config.own_model import OwnModel
 from txl.config.setting import Setting
 
 GROUPS = (
     DataSettings,
     ModelSettings,
+    ClassSettings,
     ContextSettings,
     OptimizerSettings,
     EvaluationSettings,
@@ -30,10 +32,13 @@ class Config(
     EvaluationSettings,
     OptimizerSettings,
     ContextSettings,
+    ClassSettings,
     ModelSettings,
     DataSettings,
 ):
     """All the settings of a run. It cannot be built wrong or changed later."""
+
+    own: OwnModel = field(default_factory=OwnModel)  # not a setting
 
     def __post_init__(self) -> None:
         for name, declared in SETTINGS.items():
@@ -41,4 +46,4 @@ class Config(
         check_combinations(self)
 
 
-SETTINGS = {field.name: Setting.of(field) for group in GROUPS for field in fields(group)}
+SETTINGS = {declared.name: Setting.of(declared, group) for group in GROUPS for declared in fields(group)}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field
 from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from txl.errors import InputError
 
@@ -59,13 +59,12 @@ class Setting:
     optional: bool
 
     @classmethod
-    def of(cls, declared: Field[Any]) -> "Setting":
-        annotation: Any = declared.type
-        origin = get_origin(annotation)
+    def of(cls, declared: Field[Any], owner: type) -> "Setting":
+        """A field of the dataclass `owner`. One that `setting` did not declare allows any value of its type."""
+        annotation: Any = get_type_hints(owner)[declared.name] if isinstance(declared.type, str) else declared.type
+        origin, rule = get_origin(annotation), declared.metadata.get("rule") or Rule(help="")
         kind = get_args(annotation)[0] if origin else annotation
-        return cls(
-            declared.name, declared.default, declared.metadata["rule"], kind, origin is tuple, origin is UnionType
-        )
+        return cls(declared.name, declared.default, rule, kind, origin is tuple, origin in (UnionType, Union))
 
     def check(self, value: Any) -> None:
         if value is None and self.optional:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from txl.config.own_model import OwnModel
 from txl.config.schema import SETTINGS, Config
 from txl.config.values import typed
 from txl.errors import InputError
@@ -26,11 +27,14 @@ def config_to_dict(config: Config) -> dict[str, Any]:
             return redact(value)
         return list(value) if isinstance(value, tuple) else value
 
-    return {name: plain(getattr(config, name)) for name in SETTINGS}
+    values = {name: getattr(config, name) for name in SETTINGS} | dict(config.own.settings)
+    return {name: plain(value) for name, value in values.items()}
 
 
 def config_from_dict(stored: Mapping[str, Any]) -> Config:
     """The inverse of `config_to_dict`. Settings added since the run was stored take their defaults."""
-    if unknown := sorted(set(stored) - set(SETTINGS)):
-        raise InputError(f"The stored settings have {', '.join(unknown)}, which this txl does not know. Upgrade txl.")
-    return Config(**{name: typed(SETTINGS[name], value) for name, value in stored.items()})
+    own = {name: value for name, value in stored.items() if name not in SETTINGS}
+    if own and not stored.get("model"):
+        raise InputError(f"The stored settings have {', '.join(own)}, which this txl does not know. Upgrade txl.")
+    ours = {name: typed(SETTINGS[name], value) for name, value in stored.items() if name in SETTINGS}
+    return Config(**ours, own=OwnModel({name: tuple(v) if isinstance(v, list) else v for name, v in own.items()}))

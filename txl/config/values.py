@@ -26,7 +26,9 @@ def typed(setting: Setting, value: Any) -> Any:
         raise InputError(f"{setting.name} has no value. It must be {KINDS[setting.kind]}.")
     if not setting.is_list:
         return _scalar(setting, value)
-    if isinstance(value, str):
+    if isinstance(value, str) and setting.kind is str:  # a glob may hold spaces and brackets
+        value = [part.strip() for part in value.split(",") if part.strip()]
+    elif isinstance(value, str):
         value = re.findall(r"[^,\s]+", value.strip().strip("[]()"))
     is_sequence = isinstance(value, Iterable) and not isinstance(value, Mapping)
     return tuple(_scalar(setting, item) for item in (value if is_sequence else [value]))

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import mindspore as ms
+import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 
@@ -16,10 +17,9 @@ from txl.data import Corpus, open_corpus, resolve_clusters
 from txl.data.batches.feed import Feed
 from txl.inference.build import build_model
 from txl.inference.reader import token_losses
-from txl.model.backend import Backend
 from txl.model.basics import Product
 from txl.model.reference import reference_losses
-from txl.model.shapes import Architecture
+from txl.model.architecture import model_arguments
 from txl.runtime import Runtime
 from txl.storage import Checkpoint, write_checkpoint
 from txl.training.optimizers import BETA1
@@ -40,7 +40,7 @@ class SelfTest:
         config = load_config(device_settings, **WIDTHS, **TRAINING, eval_tgt_len=16)
         self.corpus = _made_up_corpus(config)
         self.config = resolve_clusters(config, len(self.corpus.vocabulary), self.corpus.counts)
-        self.keywords = Architecture.arguments(self.config, len(self.corpus.vocabulary))
+        self.keywords = model_arguments(self.config, len(self.corpus.vocabulary))
 
     def checks(self) -> dict[str, Callable[[], Verdict]]:
         """In the order to run them: the first of each pair of training checks needs untrained weights."""
@@ -125,7 +125,7 @@ class SelfTest:
     def _product_error(self) -> float:
         a, b = np.random.default_rng(0).normal(size=(2, 256, 256)).astype(np.float32)
         dtype = "float16" if self.config.fp16 else "bfloat16" if self.config.bf16 else "float32"
-        found = Product(Backend(product_dtype=dtype), transpose=False)(Tensor(a), Tensor(b)).asnumpy()
+        found = _product(a, b, dtype)
         exact = a.astype(np.float64) @ b
         return float(np.linalg.norm(found - exact) / np.linalg.norm(exact))
 
@@ -162,7 +162,7 @@ class _Losses(ms.Callback):
 def _train(trainer: Trainer, steps: int) -> np.ndarray:
     losses = _Losses()
     trainer.fit(trainer.progress.step + steps, [losses])
-    trainer.settle()
+    trainer.read_reports()
     return np.array(losses.values)
 
 
@@ -184,3 +184,9 @@ def _first_tokens(trainer: Trainer) -> np.ndarray:
 def _copied(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """On CPU, a Parameter's array is its live memory."""
     return {name: value.copy() for name, value in weights.items()}
+
+
+def _product(a: np.ndarray, b: np.ndarray, precision: str) -> np.ndarray:
+    product = Product(transpose=False)
+    product.precision = getattr(ms, precision)
+    return product(Tensor(a), Tensor(b)).astype(ms.float32).asnumpy()

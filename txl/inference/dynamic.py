@@ -19,6 +19,7 @@ from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
 from txl.config import Span
 from txl.data.batches.streams import Readable, Segment, Tails, cut_segment, scoring_streams
 from txl.errors import InputError
+from txl.fast.apply import backend_of, rebuilt
 from txl.inference.reader import BaseReader
 from txl.model.recurrence import Recurrence
 from txl.model.transformer import MemTransformerLM
@@ -61,11 +62,11 @@ class DynamicReader(BaseReader):
         self, trained: MemTransformerLM, span: Span, streams: int, dynamic: Dynamic, training: Readable | None
     ) -> None:
         self._trained = state = trained.weights.state()
-        copy = MemTransformerLM(state=state, backend=trained.backend, **asdict(trained.architecture))
+        copy = rebuilt(trained, backend_of(trained), state)
         super().__init__(copy, span, streams)
         self.lr = dynamic.lr
-        self._backward = _Backward(copy, span)
-        self._memory = self._backward.recurrence.empty_memory(streams)
+        self._backward = _Backward(self.recurrence)
+        self._memory = self.recurrence.empty_memory(streams)
         if training is None:
             gains = pulls = [np.ones(1, np.float32) for _ in copy.weights.pieces]
         else:
@@ -78,12 +79,12 @@ class DynamicReader(BaseReader):
 
     def begin(self) -> None:
         self.model.weights.load(self._trained)
-        self._memory = self._backward.recurrence.empty_memory(self.streams)
+        self._memory = self.recurrence.empty_memory(self.streams)
 
-    def segment_losses(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> Tensor:
+    def segment_losses(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> np.ndarray:
         losses_BT, gradients = self._read(segment, tail_rows)
         self._call(self._update, np.array(self.lr, np.float32), *gradients)
-        return losses_BT
+        return losses_BT.asnumpy()
 
     def _read(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> tuple[Tensor, tuple[Tensor, ...]]:
         weight_BT = (segment.real_BT / segment.length_B.sum()).astype(np.float32)
@@ -110,23 +111,25 @@ class _Loss(nn.Cell):
     def __init__(self, recurrence: Recurrence) -> None:
         super().__init__(auto_prefix=False)
         self.recurrence, self.softmax = recurrence, recurrence.model.softmax
-        self.memories = len(recurrence.empty_memory(1))
+        self.tensors = recurrence.starts[-1]
 
     def construct(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
-        tokens_BQ, targets_BT, position_B, length_B, weight_BT = inputs[:5]
-        hidden_BTD, memory = self.recurrence(tokens_BQ, position_B, length_B, inputs[5 : 5 + self.memories])
-        losses_BT = self.softmax(hidden_BTD, targets_BT, inputs[5 + self.memories :])
+        tokens_BQ, targets_BT, position_B, length_B, weight_BT, *rest = inputs
+        memory, tail_rows = tuple(rest[: self.tensors]), tuple(rest[self.tensors :])
+        hidden_BTD, memory, _ = self.recurrence(
+            tokens_BQ, memory, self.recurrence.view(position_B, length_B, None, None)
+        )
+        losses_BT = self.softmax(hidden_BTD, targets_BT, tail_rows)
         return (losses_BT * weight_BT).sum(), losses_BT, memory
 
 
 class _Backward(nn.Cell):
     """Takes a Segment's fields, the targets' weights, the memory and the tails' rows, one tensor an argument."""
 
-    def __init__(self, model: MemTransformerLM, span: Span) -> None:
+    def __init__(self, recurrence: Recurrence) -> None:
         super().__init__(auto_prefix=False)
-        self.recurrence = Recurrence(model, span)
-        self.loss = _Loss(self.recurrence)
-        self.weights = ParameterTuple(piece.parameter for piece in model.weights.pieces)
+        self.loss = _Loss(recurrence)
+        self.weights = ParameterTuple(piece.parameter for piece in recurrence.model.weights.pieces)
         self.differentiate = ms.grad(self.loss, None, self.weights, has_aux=True)
 
     def construct(self, *inputs: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, tuple[Tensor, ...]]]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -14,12 +14,14 @@ from txl.config import Span
 from txl.data import Corpus
 from txl.data.batches.streams import deal, pick, scoring_streams
 from txl.errors import InputError
+from txl.fast.apply import backend_of
 from txl.inference.reader import BaseReader, Reader
 from txl.model.transformer import MemTransformerLM
 from txl.runtime import Runtime
 
 logger = logging.getLogger(__name__)
 
+WIDTH = 100  # columns
 HEARTBEAT_SECONDS = 60  # some schedulers end a job that has gone silent
 
 
@@ -32,6 +34,22 @@ def score_of(loss: float, metric: str) -> float:
 
 def format_score(loss: float, metric: str) -> str:
     return f"{metric} {score_of(loss, metric):{'9.5f' if metric == 'bpc' else '9.3f'}}"
+
+
+def wrapped(fields: Iterable[str], opening: str, separator: str, indent: str) -> str:
+    """The fields in lines of at most WIDTH columns. None is cut in two."""
+    first, *others = fields
+    lines = [opening + first]
+    for field in others:
+        if len(lines[-1] + separator + field) <= WIDTH:
+            lines[-1] += separator + field
+        else:
+            lines.append(indent + field)
+    return "\n".join(lines)
+
+
+def score_lines(fields: Iterable[str]) -> str:
+    return wrapped(fields, "| ", " | ", "| ")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +94,7 @@ class Evaluation:
     def result(self) -> str:
         return f"{self.split} loss {self.loss:7.4f} | {self.split} {format_score(self.loss, self.metric)}"
 
-    def conditions(self) -> str:
+    def conditions(self) -> list[str]:
         span = self.span
         parts = [f"{self.tokens:,} tokens", f"tgt_len {span.tgt_len}", f"mem_len {span.mem_len}"]
         parts += [f"ext_len {span.ext_len}"] * bool(span.ext_len)
@@ -87,7 +105,7 @@ class Evaluation:
             parts.append(f"bits per byte {self.bits_per_byte:.5f}")
         if self.unknown_share is not None:
             parts.append(f"unknown {self.unknown_share:.2%}")
-        return " | ".join(parts)
+        return parts
 
 
 class AbandonedError(Exception):
@@ -146,7 +164,7 @@ class Evaluator:
             raise AbandonedError
         seconds = time.perf_counter() - began - (reader.compile_seconds - compiled_before)
         size = corpus.byte_count(split) if tokens == len(ids) - 1 else None
-        precision = "float16" if self.runtime.half_products else reader.model.backend.product_dtype
+        precision = "float16" if self.runtime.half_products else backend_of(reader.model).precision
         return Evaluation(
             split=split,
             loss=total / tokens,

@@ -1,4 +1,4 @@
-"""Continuing a text token by token. Each token is read once, and memory use does not grow with the length."""
+"""Continuing a text token by token. Memory use does not grow with the length."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -6,50 +6,56 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import numpy as np
-from mindspore import Tensor
+from mindspore import Tensor, ops
 
 from txl.config import Span
 from txl.data import Vocabulary
-from txl.data.batches.streams import Segment
-from txl.inference.reader import Reader
+from txl.data.batches.streams import LAST_POSITION, Segment
+from txl.fast.stock import Stock
+from txl.inference.reader import Head, Reader
 from txl.inference.sampling import Sampling
-from txl.model.cache import Cache
 from txl.model.transformer import MemTransformerLM
-from txl.runtime.entry import EntryCell
 
 
 class Writer:
     """Writes `streams` continuations of one prompt at once."""
 
     def __init__(self, model: MemTransformerLM, span: Span, streams: int) -> None:
+        self.remembers = bool(model.layers[0].memory.empty(1, span))
         # With no memory, each token is a segment of its own, and the window before it is its extended context.
-        self.span = span if span.mem_len else replace(span, tgt_len=1, ext_len=span.window - 1)
+        self.span = span if self.remembers else replace(span, tgt_len=1, ext_len=span.window - 1)
         self.streams, self.reader = streams, Reader(model, self.span, streams)
+        # A user's part may look along its segment, or remember whole ones. Then the segment so far is read again.
+        self.by_token = Stock(model).computes_as_stock()
         self.seconds = 0.0  # spent on new tokens; not on compiling, nor on the prompt
-        self._next = _Next(self.reader.cache)
-        self._context_BX = np.zeros((streams, self.span.ext_len), np.int32)
+        self._next = self.reader.ending_in(_Next(model))
+        self._window_BX = np.zeros((streams, self.span.ext_len), np.int32)  # the extended context, then that segment
         self._position = 0
 
     def begin(self, prompt: np.ndarray) -> None:
-        """Forget the last text and read these ids: whole segments while they last, then one id at a time."""
+        """Forget the last text and read these ids: whole segments while they last, then the rest."""
         span = self.span
         self.reader.begin()
-        done = 0 if span.mem_len else len(prompt)  # a sliding window needs only the last ids
+        done = 0 if self.remembers else len(prompt)  # a sliding window needs only the last ids
         context = np.concatenate((np.zeros(span.ext_len, np.int32), prompt))[done : done + span.ext_len]
-        self._context_BX, self._position = np.tile(context, (self.streams, 1)), done
+        self._window_BX, self._position = np.tile(context, (self.streams, 1)), done
         while done < len(prompt):
-            length = span.tgt_len if done + span.tgt_len <= len(prompt) else 1
+            length = 1 if self.by_token and done + span.tgt_len > len(prompt) else span.tgt_len
             self.read(np.tile(prompt[done : done + length], (self.streams, 1)))
             done += length
 
     def read(self, tokens_BT: np.ndarray) -> np.ndarray:
         """Read on, and return the log-probabilities of the token that follows: [B, V]."""
-        length = tokens_BT.shape[1]
-        tokens_BQ = np.concatenate((self._context_BX, tokens_BT), axis=1, dtype=np.int32)
-        position_B = np.full(self.streams, min(self._position, self.reader.cache.slots), np.int32)
-        self._context_BX, self._position = tokens_BQ[:, length:], self._position + length
-        segment = Segment(tokens_BQ, tokens_BT, position_B, np.full(self.streams, length, np.int32))
-        return self.reader.run(self._next, segment).asnumpy()[:, 0]
+        tokens_BQ = self._window_BX = np.concatenate((self._window_BX, tokens_BT), axis=1, dtype=np.int32)
+        length = tokens_BQ.shape[1] - self.span.ext_len
+        if not self.by_token or self.reader.cache is None:
+            tokens_BQ = np.pad(tokens_BQ, ((0, 0), (0, self.span.tgt_len - length)))
+        position_B, length_B = (np.full(self.streams, count, np.int32) for count in (self._position, length))
+        if move_on := self.by_token or length == self.span.tgt_len:
+            self._window_BX, self._position = self._window_BX[:, length:], min(self._position + length, LAST_POSITION)
+        last_1 = [np.array([length - 1], np.int32)] if tokens_BQ.shape[1] > self.span.ext_len + 1 else []
+        segment = Segment(tokens_BQ, tokens_BT, position_B, length_B)
+        return self.reader.run(self._next, segment, *last_1, move_on=move_on)[0][:, 0]
 
     def write(
         self, prompt: np.ndarray, length: int, sampling: Sampling, rngs: Sequence[np.random.Generator]
@@ -65,14 +71,9 @@ class Writer:
             yield ids
 
 
-class _Next(EntryCell):
-    def __init__(self, cache: Cache) -> None:
-        super().__init__(auto_prefix=False)
-        self.cache, self.softmax = cache, cache.model.softmax
-
-    def construct(self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, cursor: Tensor) -> Tensor:
-        hidden_BTD = self.cache(tokens_BQ, position_B, length_B, cursor)
-        return self.softmax.log_probs(hidden_BTD if hidden_BTD.shape[1] == 1 else hidden_BTD[:, -1:])
+class _Next(Head):
+    def construct(self, hidden_BTD: Tensor, last_1: Tensor | None = None) -> tuple[Tensor, ...]:
+        return (self.softmax.log_probs(hidden_BTD if last_1 is None else ops.gather(hidden_BTD, last_1, 1)),)
 
 
 @dataclass(kw_only=True)

@@ -13,7 +13,8 @@ import numpy as np
 from txl.config import Span, testing_span
 from txl.data import Corpus, open_corpus
 from txl.errors import InputError
-from txl.inference.build import build_model
+from txl.fast.stock import Stock
+from txl.inference.build import build_model, check_class, report_changed_source
 from txl.inference.dynamic import Dynamic, DynamicReader
 from txl.inference.evaluate import Evaluation, Evaluator
 from txl.inference.generate import Generation, Writer
@@ -43,13 +44,16 @@ Text = str | Sequence[int] | np.ndarray
 class LanguageModel:
     """Reads text with the lengths of `span`, `batch_size` streams at a time. `network` is the MindSpore Cell."""
 
-    def __init__(self, checkpoint: Checkpoint, given: Overrides) -> None:
+    def __init__(self, checkpoint: Checkpoint, given: Overrides, where: str = "The checkpoint") -> None:
         self.config = config = with_corpus(on_this_machine(checkpoint.config, given), given)
+        check_class(checkpoint, config, where)
         self.vocabulary, self.step = checkpoint.vocabulary, checkpoint.step
         self.span = with_lengths(config, testing_span(config), given)
         self.batch_size: int = given.get("batch_size") or config.test_batch_size or config.eval_batch_size
         self.runtime = start(config)
         self.network = build_model(config, len(self.vocabulary), self.runtime, checkpoint.weights())
+        report_changed_source(checkpoint, self.network)
+        self._longest_line = 0
         self._idle: dict[str, tuple[Hashable, Any]] = {}
         if config.fp16 and "fp16" not in given and self.runtime.device == "CPU":
             logger.warning(
@@ -106,12 +110,18 @@ class LanguageModel:
         encoded = encode_lines(self.vocabulary, texts)
         if not texts:
             return
-        span = self.span if context else fitted_span(self.span, max(map(len, encoded)), self.config.zero_memory)
-        streams = 1 if context else min(self.batch_size, 2 ** (len(texts) - 1).bit_length())
+        span, streams = (self.span, 1) if context else self._shape_for_lines(max(map(len, encoded)))
         with self._borrow("score", (span, streams), lambda: Reader(self.network, span, streams)) as reader:
             found = (losses_in_context if context else losses_alone)(reader, self.vocabulary, encoded)
             for text, ids, losses in zip(texts, encoded, found, strict=True):
                 yield Score(text, ids, losses, int(np.sum(ids == self.vocabulary.unknown_id)))
+
+    def _shape_for_lines(self, longest: int) -> tuple[Span, int]:
+        """The shape grows with the longest line so far and never shrinks, so that calls share a compiled graph."""
+        self._longest_line = max(self._longest_line, longest)
+        if not Stock(self.network).computes_as_stock():
+            return self.span, self.batch_size
+        return fitted_span(self.span, self._longest_line, self.config.zero_memory), self.batch_size
 
     def generate(self, prompt: Text = "", length: int = 200, *, seed: int | None = None, **sampling: Any) -> str:
         """`length` new tokens, as text. `sampling` may hold temperature, top_k and top_p."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from txl.config import Config, Span, check_span, load_config, stated_settings
+from txl.config.limits import check_lengths
 from txl.config.model_checks import learns_places
 from txl.config.schema import SETTINGS, DeviceSettings
 from txl.errors import InputError
@@ -21,7 +22,7 @@ Overrides = Mapping[str, Any]
 
 
 def checked_overrides(
-    settings: Overrides, allowed: Collection[str] = (*CORPUS, *LENGTHS, "batch_size", *DEVICE)
+    settings: Overrides, allowed: Collection[str] = (*CORPUS, *LENGTHS, "batch_size", *DEVICE, "model")
 ) -> dict[str, Any]:
     """`settings` under our names and typed, without those that are None."""
     given = stated_settings(**{name: value for name, value in settings.items() if value is not None})
@@ -34,7 +35,7 @@ def on_this_machine(stored: Config, given: Overrides) -> Config:
     """Of the training machine's settings only fp16 stays, which any device can run, and which changes scores."""
     fresh = {field.name: SETTINGS[field.name].default for field in fields(DeviceSettings)}
     fresh["fp16"] = stored.fp16 and not given.get("bf16")
-    return load_config(replace(stored, **fresh), **{name: given[name] for name in DEVICE if name in given})
+    return load_config(replace(stored, **fresh), **{name: given[name] for name in (*DEVICE, "model") if name in given})
 
 
 def with_corpus(config: Config, given: Overrides) -> Config:
@@ -55,4 +56,5 @@ def with_lengths(config: Config, span: Span, given: Overrides) -> Span:
         raise InputError("clamp_len has no effect on attn_type 3, which learns absolute positions. Leave it out.")
     span = replace(span, **changes)
     check_span(config, span)
+    check_lengths(config, span)
     return span

@@ -10,10 +10,15 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from txl.config import Span
+from txl.config.footprint import check_reading_fits
 from txl.data.batches.streams import Readable, Segment, Stream, Tails, cut_segment, spread
 from txl.errors import InputError
-from txl.model.cache import Cache, Prime
+from txl.fast.apply import backend_of, uses_cache
+from txl.fast.cache import Cache, Prime
+from txl.model.memory import State
+from txl.model.recurrence import Recurrence
 from txl.model.transformer import MemTransformerLM
+from txl.runtime import pulse
 from txl.runtime.entry import EntryCell
 
 
@@ -21,7 +26,10 @@ class BaseReader(ABC):
     """Reads `streams` streams side by side, and keeps the time spent on compiling apart."""
 
     def __init__(self, model: MemTransformerLM, span: Span, streams: int) -> None:
+        if ms.get_context("device_target") == "CPU":
+            check_reading_fits(model.architecture, span, streams, native=bool(backend_of(model).kernels))
         self.model, self.span, self.streams = model, span, streams
+        self.recurrence = Recurrence(model, span)
         self.compile_seconds = 0.0
         self._compiled: set[tuple[object, ...]] = set()
 
@@ -30,7 +38,7 @@ class BaseReader(ABC):
         """Start on a new text."""
 
     @abstractmethod
-    def segment_losses(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> Tensor:
+    def segment_losses(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> np.ndarray:
         """Score the next segment, and move past it."""
 
     def losses(
@@ -44,12 +52,16 @@ class BaseReader(ABC):
         self.begin()
         for position in positions:
             segment = cut_segment(ids, streams, span, position, span.tgt_len)
-            yield segment, np.where(segment.real_BT, self.segment_losses(segment, tails.rows(segment)).asnumpy(), 0)
+            yield segment, np.where(segment.real_BT, self.segment_losses(segment, tails.rows(segment)), 0)
 
     def _call(self, cell: nn.Cell, *arrays: np.ndarray | Tensor) -> Any:
+        if self.model.training:
+            self.model.set_train(False)
         inputs = [Tensor(array) if isinstance(array, np.ndarray) else array for array in arrays]
         graph = (id(cell), *(array.shape for array in arrays))
-        if graph not in self._compiled and ms.get_context("mode") == ms.GRAPH_MODE:
+        compiles = graph not in self._compiled and ms.get_context("mode") == ms.GRAPH_MODE
+        pulse.beat(slow=compiles)
+        if compiles:
             began = time.perf_counter()
             cell.compile(*inputs)
             self._compiled.add(graph)
@@ -58,27 +70,83 @@ class BaseReader(ABC):
 
 
 class Reader(BaseReader):
-    """Holds the cache of `streams` streams. It has its own memory, so it never disturbs training."""
+    """It has a memory of its own, so it never disturbs training: the cache where that fits, else the model's."""
 
-    def __init__(self, model: MemTransformerLM, span: Span, streams: int) -> None:
+    def __init__(self, model: MemTransformerLM, span: Span, streams: int, *, cached: bool | None = None) -> None:
         super().__init__(model, span, streams)
-        self.cache = Cache(model, span, streams)
-        self._prime, self._losses = Prime(self.cache), _Losses(self.cache)
-        self._cursor = 0
+        cached = uses_cache(model) if cached is None else cached
+        self.cache = Cache(self.recurrence, streams, backend_of(model).kernels) if cached else None
+        self._prime = None if self.cache is None else Prime(self.cache)
+        self._losses = self.ending_in(_Losses(model))
+        self._cursor, self._memory = 0, State()
+
+    def ending_in(self, head: nn.Cell) -> nn.Cell:
+        """A pass for `run`. `head` takes the segment's hidden states and any more arguments, and gives a tuple."""
+        return _PlainPass(self.recurrence, head) if self.cache is None else _CachedPass(self.cache, head)
 
     def begin(self) -> None:
         """Start on a new text, with the model's present weights."""
-        self._call(self._prime)
-        self._cursor = 0
+        if self._prime is None:
+            self._memory = self.recurrence.empty_memory(self.streams)
+        else:
+            self._call(self._prime)
+            self._cursor = 0
 
-    def segment_losses(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> Tensor:
-        return self.run(self._losses, segment, segment.targets_BT, *tail_rows)
+    def segment_losses(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> np.ndarray:
+        return self.run(self._losses, segment, segment.targets_BT, *tail_rows)[0]
 
-    def run(self, cell: nn.Cell, segment: Segment, *more: np.ndarray) -> Tensor:
-        """Call a Cell that takes the cache's arguments and then `more`, and move past the segment."""
-        cursor = np.array([self._cursor], np.int32)
-        self._cursor = (self._cursor + int(segment.length_B.max())) % self.cache.slots
-        return self._call(cell, segment.tokens_BQ, segment.position_B, segment.length_B, cursor, *more)
+    def run(self, one_pass: nn.Cell, segment: Segment, *more: np.ndarray, move_on: bool = True) -> list[np.ndarray]:
+        """Without `move_on`, the next segment takes this one's place."""
+        text = (segment.tokens_BQ, segment.position_B, segment.length_B)
+        if self.cache is None:
+            outputs, memory = self._call(one_pass, *text, *self._memory, *more)
+            self._memory = memory if move_on else self._memory
+        else:
+            outputs = self._call(one_pass, *text, np.array([self._cursor], np.int32), *more)
+            self._cursor = (self._cursor + int(segment.length_B.max()) * move_on) % self.cache.slots
+        return [output.asnumpy() for output in outputs]
+
+
+class _PlainPass(EntryCell):
+    def __init__(self, recurrence: Recurrence, head: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.recurrence, self.head, self.tensors = recurrence, head, recurrence.starts[-1]
+
+    def construct(self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, *rest: Tensor) -> tuple[Any, State]:
+        view = self.recurrence.view(position_B, length_B, None, None)
+        hidden_BTD, memory, _ = self.recurrence(tokens_BQ, rest[: self.tensors], view)
+        return self.head(hidden_BTD, *rest[self.tensors :]), memory
+
+
+class _CachedPass(EntryCell):
+    def __init__(self, cache: Cache, head: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.cache, self.head = cache, head
+
+    def construct(self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, cursor: Tensor, *more: Tensor) -> Any:
+        view = self.cache.recurrence.view(position_B, length_B, None, None)
+        return self.head(self.cache(tokens_BQ, cursor, view), *more)
+
+
+class Head(nn.Cell):
+    """What a pass makes of the hidden states. This one gives them as they are."""
+
+    def __init__(self, model: MemTransformerLM) -> None:
+        super().__init__(auto_prefix=False)
+        self.softmax = model.softmax
+
+    def construct(self, hidden_BTD: Tensor) -> tuple[Tensor, ...]:
+        return (hidden_BTD,)
+
+
+class _Losses(Head):
+    def construct(self, hidden_BTD: Tensor, targets_BT: Tensor, *tail_rows: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return (self.softmax(hidden_BTD, targets_BT, tail_rows),)
+
+
+class _LogProbs(Head):
+    def construct(self, hidden_BTD: Tensor) -> tuple[Tensor, ...]:
+        return (self.softmax.log_probs(hidden_BTD),)
 
 
 class Inspector(Reader):
@@ -86,36 +154,18 @@ class Inspector(Reader):
 
     def __init__(self, model: MemTransformerLM, span: Span) -> None:
         super().__init__(model, span, 1)
-        self.hidden_states, self.log_probs = self.cache, _LogProbs(self.cache)
+        self.hidden_states, self.log_probs = self.ending_in(Head(model)), self.ending_in(_LogProbs(model))
 
     def read(self, output: nn.Cell, ids: np.ndarray) -> np.ndarray:
         """One row for each id. `output` is `hidden_states` or `log_probs`."""
-        text, streams, rows = np.append(ids, 0), [Stream(0, len(ids) + 1)], []  # the last id needs a target too
         self.begin()
-        for position in range(0, len(ids), self.span.tgt_len):
-            segment = cut_segment(text, streams, self.span, position, self.span.tgt_len)
-            rows.append(self.run(output, segment).asnumpy()[0])
-        return np.concatenate(rows)[: len(ids)]
+        return np.concatenate([self.run(output, segment)[0][0] for segment in segments_of(ids, self.span)])[: len(ids)]
 
 
-class _LogProbs(nn.Cell):
-    def __init__(self, cache: Cache) -> None:
-        super().__init__(auto_prefix=False)
-        self.cache, self.softmax = cache, cache.model.softmax
-
-    def construct(self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, cursor: Tensor) -> Tensor:
-        return self.softmax.log_probs(self.cache(tokens_BQ, position_B, length_B, cursor))
-
-
-class _Losses(EntryCell):
-    def __init__(self, cache: Cache) -> None:
-        super().__init__(auto_prefix=False)
-        self.cache, self.softmax = cache, cache.model.softmax
-
-    def construct(
-        self, tokens_BQ: Tensor, position_B: Tensor, length_B: Tensor, cursor: Tensor, targets_BT: Tensor, *rows: Tensor
-    ) -> Tensor:
-        return self.softmax(self.cache(tokens_BQ, position_B, length_B, cursor), targets_BT, rows)
+def segments_of(ids: np.ndarray, span: Span) -> Iterator[Segment]:
+    """One text as one stream, in which every id is read, the last one too."""
+    text, streams = np.append(ids, 0), [Stream(0, len(ids) + 1)]
+    return (cut_segment(text, streams, span, position, span.tgt_len) for position in range(0, len(ids), span.tgt_len))
 
 
 def token_losses(model: MemTransformerLM, tokens: np.ndarray) -> np.ndarray:

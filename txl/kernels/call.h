@@ -34,11 +34,16 @@ struct Call {
   }
 };
 
+// Each kernel counts its calls, so that a test can tell that it ran.
 #define KERNEL(name)                                                                                               \
   static void run_##name(Call call);                                                                               \
-  extern "C" __attribute__((visibility("default"))) int name(int count, void** data, int* ranks, int64_t** shapes, \
-                                                             const char**, void*, void*) {                         \
+  extern "C" {                                                                                                     \
+  __attribute__((visibility("default"))) int64_t name##_calls = 0;                                                 \
+  __attribute__((visibility("default"))) int name(int count, void** data, int* ranks, int64_t** shapes,            \
+                                                  const char**, void*, void*) {                                    \
+    __atomic_fetch_add(&name##_calls, 1, __ATOMIC_RELAXED);                                                        \
     run_##name({count, data, ranks, shapes});                                                                      \
     return 0;                                                                                                      \
+  }                                                                                                                \
   }                                                                                                                \
   static void run_##name(Call call)

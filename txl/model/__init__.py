@@ -1,6 +1,6 @@
-"""The model, as MindSpore Cells. Start at `transformer.py`.
+"""The plain model, as MindSpore Cells. It is the definition; `txl.fast` stands in for parts of it from outside.
 
-Tensor names end in their axes:
+Start at `transformer.py`. docs/glossary.md explains the words. Tensor names end in their axes:
 
     B  streams        T  targets of a segment       Q  queries: ext_len + T
     M  memory rows    K  keys: M + Q                P  distances

@@ -1,58 +1,44 @@
 """Dropout that a resumed run repeats exactly.
 
-On CPU a mask is a pure function of a stream's key, the site and the element's index. The keys come with the
-batch and derive from (seed, step, stream), so nothing has to be saved, and ranks and chunks change nothing.
+A mask is a pure function of a stream's key, the site and the element's index. The keys come with the batch and
+derive from (seed, step, stream), so nothing has to be saved, and ranks and chunks change nothing.
 """
 
 import zlib
 
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, ops
 
-from txl.kernels import operators
-from txl.model.backend import Backend
+from txl.errors import InputError
+from txl.model.basics import Part
+from txl.model.view import View
 
 _BLOCK = 1 << 15  # elements hashed at a time, to stay in the CPU's cache
 
 
-class Dropout(nn.Cell):
-    """Drops nothing when there are no keys, as in evaluation."""
+class Dropout(Part):
+    """Drops nothing outside training. One Dropout has one mask in a step, so each place needs its own.
 
-    def __init__(self, rate: float, site: str, backend: Backend, stream_axis: int = 0) -> None:
-        super().__init__(auto_prefix=False)
-        self.active = rate > 0
-        self.stateful = backend.dropout_seed is not None
-        number = site_number(site)
-        if backend.dropout_seed is not None:
-            # A seed of 0 would mean "seed from the clock".
-            self.drop = ops.Dropout(1.0 - rate, max(1, backend.dropout_seed), max(1, number))
-        elif self.active and backend.kernels and stream_axis == 0:
-            self.drop = WithDropout(operators.dropout(backend.kernels), rate, site)
-        elif self.active:
-            self.drop = _keyed_dropout(rate, number, stream_axis)
+    `stream_axis` is where the input has B. With None it has no such axis, and all streams share the mask.
+    """
 
-    def construct(self, x: Tensor, keys_B: Tensor | None) -> Tensor:
-        if keys_B is None or not self.active:
+    def __init__(self, rate: float, stream_axis: int | None = 0) -> None:
+        super().__init__()
+        if not 0 <= rate < 1:
+            raise InputError(f"A dropout rate is {rate}. It must be at least 0 and below 1.")
+        self.rate, self.stream_axis = rate, stream_axis
+        self.site = 0  # the whole model numbers its sites
+        self.drop = _keyed_dropout(self) if rate else None
+
+    def construct(self, x: Tensor, view: View) -> Tensor:
+        if view["dropout_keys_B"] is None or not self.rate:
             return x
-        if self.stateful:
-            return self.drop(x)[0]
-        return self.drop(x, keys_B)
+        if self.stream_axis is None:
+            return self.dropped(x.reshape(1, *x.shape), view["shared_key_1"]).reshape(x.shape)
+        return self.dropped(x, view["dropout_keys_B"])
 
-
-class WithDropout(nn.Cell):
-    """Calls a C++ kernel that includes a dropout. The last argument is the keys, or None to drop nothing."""
-
-    def __init__(self, kernel: ops.Custom, rate: float, site: str, *constants: float) -> None:
-        super().__init__(auto_prefix=False)
-        self.kernel = kernel
-        self.dropping = operators.constants(site_number(site), rate, *constants)
-        self.keeping = operators.constants(0, 0, *constants)
-        self.no_keys = Tensor(np.zeros(1, np.int32))
-
-    def construct(self, *inputs: Tensor | None) -> Tensor:
-        if inputs[-1] is None:
-            return self.kernel(*inputs[:-1], self.no_keys, self.keeping)
-        return self.kernel(*inputs, self.dropping)
+    def dropped(self, x: Tensor, keys_B: Tensor) -> Tensor:
+        return self.drop(x, keys_B)  # type: ignore[misc]
 
 
 def site_number(site: str) -> int:
@@ -60,7 +46,7 @@ def site_number(site: str) -> int:
 
 
 def drop(x: np.ndarray, keys_B: np.ndarray, rate: float, site: int) -> np.ndarray:
-    """The definition of the CPU mask, for `x` with one stream on each row of its first axis."""
+    """The definition of the mask, for `x` with one stream on each row of its first axis."""
     seeds_B = _mix(keys_B.astype(np.uint32) + np.uint32(site * 0x85EBCA6B % 2**32))
     threshold, scale = np.uint32(int(rate * 2**32)), np.float32(1 / (1 - rate))
     source = x.reshape(len(x), -1)
@@ -85,11 +71,11 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return x
 
 
-def _keyed_dropout(rate: float, site: int, stream_axis: int) -> ops.Custom:
+def _keyed_dropout(cell: Dropout) -> ops.Custom:
     # MindSpore's operators that take a seed and an offset have no CPU kernel, so the graph calls NumPy.
     def apply(x: np.ndarray, keys_B: np.ndarray) -> np.ndarray:
-        dropped = drop(x.swapaxes(0, stream_axis), keys_B, rate, site)
-        return np.ascontiguousarray(dropped.swapaxes(0, stream_axis))
+        axis = cell.stream_axis or 0
+        return np.ascontiguousarray(drop(x.swapaxes(0, axis), keys_B, cell.rate, cell.site).swapaxes(0, axis))
 
     def like_x(x: object, keys_B: object) -> object:
         return x

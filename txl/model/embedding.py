@@ -3,18 +3,18 @@
 import mindspore as ms
 from mindspore import Tensor, nn, ops
 
-from txl.model.backend import Backend
-from txl.model.basics import Linear
-from txl.model.weights import Weights
+from txl.model.architecture import Architecture
+from txl.model.basics import Part, Product, weight
 
 
-class AdaptiveEmbedding(nn.Cell):
-    def __init__(self, weights: Weights, backend: Backend) -> None:
-        super().__init__(auto_prefix=False)
-        architecture = weights.architecture
+class AdaptiveEmbedding(Part):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
         self.scale = architecture.d_model**0.5
-        clusters = range(len(architecture.clusters))
-        self.clusters = nn.CellList([ClusterEmbedding(weights, k, backend) for k in clusters], auto_prefix=False)
+        clusters = [ClusterEmbedding(architecture, k) for k in range(len(architecture.clusters))]
+        self.clusters = nn.CellList(clusters, auto_prefix=False)
+        for cluster in clusters[1:] if architecture.div_val == 1 else ():  # equally wide clusters share one projection
+            cluster.projection = clusters[0].projection
 
     def construct(self, tokens_BQ: Tensor) -> Tensor:
         x_BQD = self.clusters[0](tokens_BQ)
@@ -23,17 +23,17 @@ class AdaptiveEmbedding(nn.Cell):
         return x_BQD * self.scale
 
 
-class ClusterEmbedding(nn.Cell):
+class ClusterEmbedding(Part):
     """The vectors of one cluster's tokens, and zeros for all others, so that no shape depends on the text."""
 
-    def __init__(self, weights: Weights, cluster: int, backend: Backend) -> None:
-        super().__init__(auto_prefix=False)
-        architecture = weights.architecture
-        table, rows = architecture.table_of(cluster)
-        self.first_id, self.alone = architecture.clusters[cluster][0], not architecture.cutoffs
-        self.table = weights.take(f"word_emb.emb_layers.{table}.weight", rows)
+    def __init__(self, architecture: Architecture, cluster: int) -> None:
+        super().__init__()
+        (self.first_id, stop), width = architecture.clusters[cluster], architecture.width(cluster)
+        self.alone = not architecture.cutoffs
+        self.table = weight(stop - self.first_id, width)
         projected = architecture.is_projected(cluster)
-        self.project = Linear(backend, weights.take(f"word_emb.emb_projs.{table}")) if projected else None
+        self.projection = weight(architecture.d_model, width, role="projection") if projected else None
+        self.product = Product(transpose=True)
 
     def construct(self, tokens_BQ: Tensor) -> Tensor:
         if self.alone:
@@ -41,5 +41,5 @@ class ClusterEmbedding(nn.Cell):
         else:
             rows_BQ = ops.minimum(ops.maximum(tokens_BQ - self.first_id, 0), self.table.shape[0] - 1)
             ours_BQ = ops.cast(ops.equal(rows_BQ + self.first_id, tokens_BQ), ms.float32)
-            vectors = ops.gather(self.table, rows_BQ, 0) * ops.expand_dims(ours_BQ, 2)
-        return vectors if self.project is None else self.project(vectors)
+            vectors = ops.gather(self.table, rows_BQ, 0) * ours_BQ.reshape(*ours_BQ.shape, 1)
+        return vectors if self.projection is None else ops.cast(self.product(vectors, self.projection), ms.float32)

@@ -1,57 +1,168 @@
-"""How a layer learns where its tokens are: one Cell for each `attn_type` that has weights for it."""
+"""Position schemes: how attention learns where its tokens are. There is one for each `attn_type`."""
 
-from mindspore import Tensor, nn, ops
+import numpy as np
+from mindspore import Tensor, ops
 
-from txl.model.backend import Backend
-from txl.model.basics import Linear
-from txl.model.weights import Weights
-
-
-class SinusoidRelative(nn.Cell):
-    """attn_type 0, the paper's (section 3.3): a projected sinusoid for each distance, and the biases u and v."""
-
-    has_scores = False
-
-    def __init__(self, weights: Weights, layer: int, backend: Backend) -> None:
-        super().__init__(auto_prefix=False)
-        rows = layer if weights.architecture.untie_r else slice(None)
-        self.content_bias = weights.take("r_w_bias", rows)
-        self.position_bias = weights.take("r_r_bias", rows)
-        self.project = Linear(backend, weights.take(f"layers.{layer}.dec_attn.r_net.weight"))
-
-    def construct(self, sinusoids_PD: Tensor) -> tuple[Tensor, None]:
-        return self.project(sinusoids_PD), None
+from txl.model.architecture import Architecture
+from txl.model.basics import Linear, Part, Product, weight
+from txl.model.dropout import Dropout
+from txl.model.view import UNLIMITED, View, distances, from_end
 
 
-class LearnedRelative(nn.Cell):
+class Positions(Part):
+    """From queries and keys to scores. Each layer has its own. This base scores by content alone."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture, self.dot = architecture, Product(transpose=True)
+
+    def construct(self, q_HBQE: Tensor, k_HBKE: Tensor, view: View) -> Tensor:
+        return self.dot(scaled(q_HBQE), k_HBKE)
+
+    def farthest(self, clamp_len: int) -> int:
+        """Longer distances count as this one."""
+        return clamp_len if clamp_len > 0 else UNLIMITED
+
+    def table(self, distances_P: np.ndarray) -> np.ndarray:
+        """What stands for each distance in view["positions_P"]. The host makes it, as float16 cannot count far."""
+        return distances_P.astype(np.int32)
+
+    def begin_pass(self, table_P: Tensor, view: View) -> Tensor:
+        """The table that all layers use in this pass."""
+        return table_P
+
+    def add_to_embedding(self, x_BQD: Tensor, view: View) -> Tensor:
+        return x_BQD
+
+    def add_to_layer(self, x_BQD: Tensor, view: View) -> Tensor:
+        return x_BQD
+
+    def share(self, first: "Positions") -> None:
+        """Take over the first layer's weights that all layers have in common."""
+
+
+class Relative(Positions):
+    """A score is the sum of a term for the key's content and a term for its distance (section 3.3)."""
+
+    def construct(self, q_HBQE: Tensor, k_HBKE: Tensor, view: View) -> Tensor:
+        by_distance_HBX = self.by_distance(q_HBQE, *self.encode(view["positions_P"]))
+        return self.by_content(q_HBQE, k_HBKE) + relative_shift(by_distance_HBX, q_HBQE.shape[2])
+
+    def by_content(self, q_HBQE: Tensor, k_HBKE: Tensor) -> Tensor:
+        """Terms (a) and (c)."""
+        return self.dot(biased(q_HBQE, self.content_bias), k_HBKE)
+
+    def against(self, q_HBQE: Tensor, r_HPE: Tensor) -> Tensor:
+        """[H, B * Q, P]. Heads come first, so that one product serves all streams."""
+        return self.dot(q_HBQE.reshape(q_HBQE.shape[0], -1, q_HBQE.shape[3]), r_HPE)
+
+
+class SinusoidRelative(Relative):
+    """attn_type 0, the paper's: a projected sinusoid for each distance, and the biases u and v."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        heads = (architecture.n_head, architecture.d_head)
+        self.content_bias = weight(*heads, role="query_bias")  # u
+        self.position_bias = weight(*heads, role="query_bias")  # v
+        self.project = Linear(architecture.d_model, architecture.n_head * architecture.d_head)  # W_{k,R}
+        self.dropout = Dropout(architecture.dropout, stream_axis=None)
+
+    def table(self, distances_P: np.ndarray) -> np.ndarray:
+        return sinusoids(distances_P, self.architecture.d_model)
+
+    def begin_pass(self, table_P: Tensor, view: View) -> Tensor:
+        return self.dropout(table_P, view)
+
+    def share(self, first: Positions) -> None:
+        if not self.architecture.untie_r:
+            self.content_bias, self.position_bias = first.content_bias, first.position_bias
+
+    def encode(self, sinusoids_PD: Tensor) -> tuple[Tensor, ...]:
+        return (self.project(sinusoids_PD).reshape(-1, *self.content_bias.shape).transpose(1, 0, 2),)
+
+    def encoded_shapes(self, count: int) -> list[tuple[int, ...]]:
+        return [(self.architecture.n_head, count, self.architecture.d_head)]
+
+    def by_distance(self, q_HBQE: Tensor, r_HPE: Tensor) -> Tensor:
+        """Terms (b) and (d), with each stream's Q * P scores flattened."""
+        return self.against(biased(q_HBQE, self.position_bias), r_HPE).reshape(*q_HBQE.shape[:2], -1)
+
+
+class LearnedRelative(Relative):
     """attn_type 1 (after Shaw et al., 2018): a learned key and a learned score for each distance."""
 
-    has_scores = True
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.content_bias = weight(architecture.n_head, architecture.d_head, role="query_bias")
+        self.keys = weight(architecture.table_rows, architecture.n_head, architecture.d_head)
+        self.scores = weight(architecture.table_rows, architecture.n_head, role="bias")
 
-    def __init__(self, weights: Weights, layer: int, backend: Backend) -> None:
-        super().__init__(auto_prefix=False)
-        self.content_bias = weights.take("r_w_bias", layer)
-        self.position_bias = None
-        self.keys = weights.take("r_emb", layer)
-        self.scores = weights.take("r_bias", layer)
+    def farthest(self, clamp_len: int) -> int:
+        return min(super().farthest(clamp_len), self.architecture.table_rows) - 1
 
-    def construct(self, rows_P: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.gather(self.keys, rows_P, 0).reshape(rows_P.shape[0], -1), ops.gather(self.scores, rows_P, 0)
+    def table(self, distances_P: np.ndarray) -> np.ndarray:
+        return (self.architecture.table_rows - 1 - distances_P).astype(np.int32)
 
+    def encode(self, rows_P: Tensor) -> tuple[Tensor, ...]:
+        score_HP = ops.gather(self.scores, rows_P, 0).transpose(1, 0) * self.keys.shape[2] ** -0.5
+        return ops.gather(self.keys, rows_P, 0).transpose(1, 0, 2), score_HP.reshape(score_HP.shape[0], 1, -1)
 
-class LearnedAbsolute(nn.Cell):
-    """attn_type 3 (after Al-Rfou et al., 2018): a learned vector for each place, added to the layer's input."""
+    def encoded_shapes(self, count: int) -> list[tuple[int, ...]]:
+        return [(self.architecture.n_head, count, self.architecture.d_head), (self.architecture.n_head, 1, count)]
 
-    def __init__(self, weights: Weights, layer: int) -> None:
-        super().__init__(auto_prefix=False)
-        self.table = weights.take("r_emb", layer)
-
-    def construct(self, x_BQD: Tensor, from_end_BQ: Tensor) -> Tensor:
-        return x_BQD + ops.gather(self.table, self.table.shape[0] - 1 - from_end_BQ, 0).reshape(x_BQD.shape)
+    def by_distance(self, q_HBQE: Tensor, r_HPE: Tensor, score_H1P: Tensor) -> Tensor:
+        scores_HNP = self.against(scaled(q_HBQE), r_HPE) + ops.cast(score_H1P, self.precision)
+        return scores_HNP.reshape(*q_HBQE.shape[:2], -1)
 
 
-# Each maps encoded distances to (keys_PF, scores_PH if it has_scores). Either of its two biases may be None.
-RELATIVE: dict[int, type[nn.Cell]] = {
-    0: SinusoidRelative,
-    1: LearnedRelative,
-}
+class SinusoidAbsolute(Positions):
+    """attn_type 2 (Vaswani et al., 2017): a sinusoid for each place, added to the embedding."""
+
+    def table(self, distances_P: np.ndarray) -> np.ndarray:
+        return sinusoids(distances_P, self.architecture.d_model)
+
+    def add_to_embedding(self, x_BQD: Tensor, view: View) -> Tensor:
+        return x_BQD + from_last_row(view["positions_P"], from_end(x_BQD.shape[1], view))
+
+
+class LearnedAbsolute(Positions):
+    """attn_type 3 (after Al-Rfou et al., 2018): a learned vector for each place, added to each layer's input."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.places = weight(architecture.table_rows, architecture.n_head, architecture.d_head)
+
+    def add_to_layer(self, x_BQD: Tensor, view: View) -> Tensor:
+        return x_BQD + from_last_row(self.places, from_end(x_BQD.shape[1], view)).reshape(x_BQD.shape)
+
+
+BY_ATTN_TYPE = (SinusoidRelative, LearnedRelative, SinusoidAbsolute, LearnedAbsolute)
+
+
+def relative_shift(by_distance_HBX: Tensor, queries: int) -> Tensor:
+    """From scores by distance to scores by key (appendix B): rows of K + 1, read as rows of K, move one place each."""
+    return by_distance_HBX[:, :, queries:].reshape(*by_distance_HBX.shape[:2], queries, -1)
+
+
+def by_key(table_P: Tensor, queries: int, keys: int) -> Tensor:
+    """[Q, K, ...]: the row of view["positions_P"] for each query and key. A later key, which is masked, gets 0's."""
+    return from_last_row(table_P, ops.maximum(distances(queries, keys), 0))
+
+
+def scaled(q_HBQE: Tensor) -> Tensor:
+    """Scaling the queries costs less than scaling the scores."""
+    return q_HBQE * q_HBQE.shape[3] ** -0.5
+
+
+def biased(q_HBQE: Tensor, bias_HE: Tensor) -> Tensor:
+    return scaled(q_HBQE) + ops.cast(scaled(bias_HE.reshape(bias_HE.shape[0], 1, 1, -1)), q_HBQE.dtype)
+
+
+def sinusoids(distances_P: np.ndarray, width: int) -> np.ndarray:
+    angles = np.outer(distances_P, 10000.0 ** (-np.arange(0, width, 2) / width))
+    return np.concatenate((np.sin(angles), np.cos(angles)), axis=1).astype(np.float32)
+
+
+def from_last_row(table: Tensor, distance: Tensor) -> Tensor:
+    return ops.gather(table, table.shape[0] - 1 - distance, 0)

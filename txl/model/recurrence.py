@@ -1,76 +1,69 @@
-"""Segment-level recurrence (section 3.2), with memory as hidden states: for weights that change, and for export."""
+"""Segment-level recurrence (section 3.2): reading a text one segment at a time, on top of memory."""
 
 import mindspore as ms
 import numpy as np
 from mindspore import Tensor, ops
 
-from txl.config import Span
-from txl.config.model_checks import is_learned, is_relative
-from txl.model.dropout import Dropout
+from txl.config import Span, check_span
+from txl.errors import InputError
+from txl.model.basics import Part
+from txl.model.memory import State
 from txl.model.transformer import MemTransformerLM
-from txl.model.view import SpanReader, View, blocked, encode_distances, from_end
-
-Memory = tuple[Tensor, ...]  # one [B, M, D] for each layer; empty when mem_len is 0
+from txl.model.view import UNLIMITED, View
 
 
-class Recurrence(SpanReader):
-    """Reads one segment on top of memory.
+class Recurrence(Part):
+    """Reads one segment. `memory` is all layers' states, end to end.
 
     No shape depends on the text. Memory always has M rows, of which a stream's position tells how many are real;
     the extended context is padded on the left, and a short segment on the right.
     """
 
     def __init__(self, model: MemTransformerLM, span: Span) -> None:
-        architecture = model.architecture
-        super().__init__(architecture, span)
-        self.model = model
-        self.query_Q = Tensor(np.arange(span.window, dtype=np.int32))
-        self.key_K = Tensor(np.arange(span.mem_len + span.window, dtype=np.int32))
-        self.row_M = Tensor(np.arange(span.mem_len, dtype=np.int32)) if span.mem_len else None
-        self.positions_P = encode_distances(architecture, span, span.mem_len + span.window + 1)
-        rate = architecture.dropout if is_relative(architecture) and not is_learned(architecture) else 0.0
-        self.position_dropout = Dropout(rate, "pos_emb", model.backend)
+        super().__init__()
+        architecture, first = model.architecture, model.layers[0]
+        check_span(architecture, span)
+        self.model, self.span, self.mem_len, self.ext_len = model, span, span.mem_len, span.ext_len
+        self.rows = first.memory.size(span)
+        self.starts = tuple(np.cumsum([0, *(len(layer.memory.empty(1, span)) for layer in model.layers)]).tolist())
+        self.zero_memory = architecture.zero_memory and self.rows > 0
+        if self.zero_memory and span.ext_len:
+            raise InputError("zero_memory leaves no room for an extended context. Set ext_len to 0.")
+        self.reach_1 = Tensor([self.rows + architecture.same_length_extra if span.same_length else UNLIMITED], ms.int32)
+        self.positions_P = self.table(self.rows + span.window + 1)
 
-    def empty_memory(self, streams: int) -> Memory:
-        architecture = self.model.architecture
-        zeros = np.zeros((streams, self.mem_len, architecture.d_model), np.float32)
-        return tuple(Tensor(zeros) for _ in range(architecture.n_layer if self.mem_len else 0))
+    def table(self, count: int) -> Tensor:
+        """The position scheme's table for the distances count - 1, ..., 0."""
+        positions = self.model.layers[0].attention.attend.positions
+        return Tensor(positions.table(np.minimum(np.arange(count)[::-1], positions.farthest(self.span.clamp_len))))
 
-    def construct(
-        self,
-        tokens_BQ: Tensor,
-        position_B: Tensor,
-        length_B: Tensor,
-        memory: Memory,
-        dropout_keys_B: Tensor | None = None,
-        shared_key_1: Tensor | None = None,
-    ) -> tuple[Tensor, Memory]:
-        """The segment's hidden states, [B, T, D], and the next memory.
+    def empty_memory(self, streams: int) -> State:
+        return tuple(Tensor(array) for layer in self.model.layers for array in layer.memory.empty(streams, self.span))
 
-        `position_B` counts each stream's tokens before this segment, and `length_B` its real tokens in it.
-        """
-        history_B = self.history(position_B)
-        if self.zero_memory:
-            begun_B11 = ops.cast(position_B > 0, ms.float32).reshape(-1, 1, 1)
-            memory = tuple([rows * begun_B11 for rows in memory])
-        distance_QK = self.query_Q.reshape(-1, 1) + self.mem_len - self.key_K
+    def view(self, position_B: Tensor, length_B: Tensor, keys_B: Tensor | None, shared_key_1: Tensor | None) -> View:
+        history_B = self.model.layers[0].memory.filled(position_B - self.ext_len, self.mem_len)
         view: View = {
-            "history_B": history_B,
+            "position_B": position_B,
+            "length_B": length_B,
+            "ext_len": self.ext_len,
+            "history_B": ops.maximum(history_B, self.rows) if self.zero_memory else history_B,
             "reach_1": self.reach_1,
-            "blocked_1BQK": blocked(distance_QK, self.query_Q, history_B, self.reach),
-            "from_end_BQ": from_end(self.query_Q, length_B, self.ext_len),
-            "positions_P": ops.squeeze(self.position_dropout(ops.expand_dims(self.positions_P, 0), shared_key_1), 0),
-            "dropout_keys_B": dropout_keys_B,
-            "cursor": None,
-            "lookup_QK": None,
+            "positions_P": self.positions_P,
+            "dropout_keys_B": keys_B,
+            "shared_key_1": shared_key_1,
         }
-        hidden_BQD, inputs = self.model(tokens_BQ, memory, view)
-        return hidden_BQD[:, self.ext_len :] if self.ext_len else hidden_BQD, self.remember(memory, inputs, length_B)
+        view["positions_P"] = self.model.layers[0].attention.attend.positions.begin_pass(self.positions_P, view)
+        return view
 
-    def remember(self, memory: Memory, inputs: Memory, length_B: Tensor) -> Memory:
-        """Move on by the segment's length, so that memory ends where the next extended context begins."""
-        if self.row_M is None:
-            return ()
-        kept_M = self.row_M + ops.amax(length_B)
-        joined = [ops.cat((memory[n], ops.stop_gradient(inputs[n])), 1) for n in range(len(inputs))]
-        return tuple([ops.gather(rows_BKD, kept_M, 1) for rows_BKD in joined])
+    def construct(self, tokens_BQ: Tensor, memory: State, view: View) -> tuple[Tensor, State, tuple[Tensor, ...]]:
+        """The segment's hidden states, [B, T, D], the next memory, and each layer's input."""
+        layers, states = self.model.layers, self.by_layer(memory)
+        recalled = [layers[n].memory.recall(states[n], view) for n in range(len(layers))]
+        hidden_BQD, inputs = self.model(tokens_BQ, recalled, view)
+        memory = ()
+        for n in range(len(layers)):
+            memory = memory + tuple(layers[n].memory.remember(states[n], ops.stop_gradient(inputs[n]), view))
+        return hidden_BQD[:, self.ext_len :] if self.ext_len else hidden_BQD, memory, inputs
+
+    def by_layer(self, memory: State) -> tuple[State, ...]:
+        return tuple([memory[self.starts[n] : self.starts[n + 1]] for n in range(len(self.starts) - 1)])

@@ -1,156 +1,125 @@
-"""What a model stores: each tensor's name, shape and ties. Names are those of the paper's PyTorch code."""
+"""The paper's PyTorch code's names and shapes, under which the stock Parameters are saved and loaded.
 
-from __future__ import annotations
+The model does not need this list: a Parameter that is not in it is stored under its own path.
+"""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
-from itertools import pairwise
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterator
+from types import EllipsisType
+from typing import NamedTuple
 
-from txl.config.model_checks import check_clusters, check_positions, is_relative
-from txl.errors import InputError
+from txl.config.model_checks import is_relative
+from txl.model.architecture import Architecture, model_arguments
 
-Role = Literal["weight", "projection", "gain", "bias", "query_bias"]
+Rows = slice | int | EllipsisType
 
 
 class Stored(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    role: Role  # decides the initial values, and whether weight decay applies
+    role: str
+    homes: dict[str, Rows]  # the path of each Parameter that holds rows of it
     tied_to: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """The arguments of `MemTransformerLM`. Each means what the setting of the same name means."""
-
-    n_token: int
-    n_layer: int = 12
-    n_head: int = 10
-    d_model: int = 500
-    d_head: int = 50
-    d_inner: int = 1000
-    d_embed: int | None = None
-    dropout: float = 0.0
-    dropatt: float = 0.0
-    pre_lnorm: bool = False
-    attn_type: int = 0
-    cutoffs: Sequence[int] = ()
-    div_val: int = 1
-    tie_weight: bool = True
-    tie_projs: Sequence[bool] = ()
-    tgt_len: int = 70
-    ext_len: int = 0
-    mem_len: int = 0
-    same_length: bool = False
-    clamp_len: int = -1
-    init: str = "normal"
-    init_std: float = 0.02
-    init_range: float = 0.1
-    proj_init_std: float = 0.01
-    seed: int = 1111
-    layer_norm_eps: float = 1e-5
-    untie_r: bool = False
-    proj_same_dim: bool = True
-    zero_memory: bool = False
-    same_length_extra: int = 0
-
-    def __post_init__(self) -> None:
-        if any(start >= stop for start, stop in self.clusters):
-            raise InputError(
-                f"cutoffs={list(self.cutoffs)} must increase and lie between 0 and the vocabulary's {self.n_token}."
-            )
-        check_clusters(self)
-        check_positions(self)
-
-    @staticmethod
-    def arguments(settings: object, n_token: int) -> dict[str, Any]:
-        """Pick the model's arguments out of anything that has them as attributes."""
-        named = {field.name: getattr(settings, field.name) for field in fields(Architecture)[1:]}
-        return {"n_token": n_token, **named}
-
-    @property
-    def clusters(self) -> list[tuple[int, int]]:
-        """The first id and the end of each cluster. Cluster 0 is the head."""
-        return list(pairwise((0, *self.cutoffs, self.n_token)))
-
-    @property
-    def table_rows(self) -> int:
-        """Rows of a learned position table."""
-        return self.tgt_len + self.ext_len + self.mem_len
-
-    def width(self, cluster: int) -> int:
-        return (self.d_embed or self.d_model) // self.div_val**cluster
-
-    def is_projected(self, cluster: int) -> bool:
-        return self.width(cluster) != self.d_model or (self.div_val > 1 and self.proj_same_dim)
-
-    def table_of(self, cluster: int) -> tuple[int, slice]:
-        """The table that holds a cluster, and its rows there: with div_val 1 all clusters share table 0."""
-        start, stop = self.clusters[cluster]
-        return (0, slice(start, stop)) if self.div_val == 1 else (cluster, slice(0, stop - start))
-
-    def tensors(self) -> list[Stored]:
-        layers = [tensor for layer in range(self.n_layer) for tensor in self._layer(f"layers.{layer}")]
-        return [*self._vocabulary(), *self._positions(), *layers]
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """A tied tensor appears once, under its first name."""
-        return {tensor.name: tensor.shape for tensor in self.tensors() if tensor.tied_to is None}
-
-    def count_parameters(self, prefix: str = "") -> int:
-        return sum(math.prod(shape) for name, shape in self.shapes().items() if name.startswith(prefix))
-
-    def _vocabulary(self) -> Iterator[Stored]:
-        sizes = [self.n_token] if self.div_val == 1 else [stop - start for start, stop in self.clusters]
-        for k, size in enumerate(sizes):
-            table, shape = f"word_emb.emb_layers.{k}.weight", (size, self.width(k))
-            yield Stored(table, shape, "weight")
-            yield Stored(f"crit.out_layers.{k}.weight", shape, "weight", table if self.tie_weight else None)
-            yield Stored(f"crit.out_layers.{k}.bias", (size,), "bias")
-            if self.is_projected(k):
-                yield Stored(f"word_emb.emb_projs.{k}", (self.d_model, self.width(k)), "projection")
-        for k in filter(self.is_projected, range(len(self.clusters))):
-            tied_to = f"word_emb.emb_projs.{self.table_of(k)[0]}" if self.tie_projs and self.tie_projs[k] else None
-            yield Stored(f"crit.out_projs.{k}", (self.d_model, self.width(k)), "projection", tied_to)
-        if self.cutoffs:
-            yield Stored("crit.cluster_weight", (len(self.cutoffs), self.width(0)), "weight")
-            yield Stored("crit.cluster_bias", (len(self.cutoffs),), "bias")
-
-    def _positions(self) -> Iterator[Stored]:
-        heads = (self.n_head, self.d_head)
-        if self.attn_type == 0:
-            shape = (self.n_layer, *heads) if self.untie_r else heads
-            yield Stored("r_w_bias", shape, "query_bias")
-            yield Stored("r_r_bias", shape, "query_bias")
-        if self.attn_type in (1, 3):
-            yield Stored("r_emb", (self.n_layer, self.table_rows, *heads), "weight")
-        if self.attn_type == 1:
-            yield Stored("r_w_bias", (self.n_layer, *heads), "query_bias")
-            yield Stored("r_bias", (self.n_layer, self.table_rows, self.n_head), "bias")
-
-    def _layer(self, layer: str) -> Iterator[Stored]:
-        model, heads, inner = self.d_model, self.n_head * self.d_head, self.d_inner
-        if is_relative(self):
-            yield Stored(f"{layer}.dec_attn.qkv_net.weight", (3 * heads, model), "weight")
-        else:
-            yield Stored(f"{layer}.dec_attn.q_net.weight", (heads, model), "weight")
-            yield Stored(f"{layer}.dec_attn.kv_net.weight", (2 * heads, model), "weight")
-        if self.attn_type == 0:
-            yield Stored(f"{layer}.dec_attn.r_net.weight", (heads, model), "weight")
-        yield Stored(f"{layer}.dec_attn.o_net.weight", (model, heads), "weight")
-        for index, shape in ((0, (inner, model)), (3, (model, inner))):
-            yield Stored(f"{layer}.pos_ff.CoreNet.{index}.weight", shape, "weight")
-            yield Stored(f"{layer}.pos_ff.CoreNet.{index}.bias", shape[:1], "bias")
-        for block in ("dec_attn", "pos_ff"):
-            yield Stored(f"{layer}.{block}.layer_norm.weight", (model,), "gain")
-            yield Stored(f"{layer}.{block}.layer_norm.bias", (model,), "bias")
+def authors_tensors(architecture: Architecture) -> list[Stored]:
+    """In the order in which a seed draws them."""
+    layers = [tensor for layer in range(architecture.n_layer) for tensor in _layer(architecture, f"layers.{layer}")]
+    return [*_vocabulary(architecture), *_positions(architecture), *layers]
 
 
-def architecture_of(settings: object, n_token: int) -> Architecture:
-    return Architecture(**Architecture.arguments(settings, n_token))
+def stock_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    """A tied tensor appears once, under its first name."""
+    return {tensor.name: tensor.shape for tensor in authors_tensors(architecture) if tensor.tied_to is None}
 
 
 def state_shapes(settings: object, n_token: int) -> dict[str, tuple[int, ...]]:
-    return architecture_of(settings, n_token).shapes()
+    return stock_shapes(Architecture(**model_arguments(settings, n_token)))
+
+
+def dropout_site(path: str) -> str:
+    """The name that seeds a Dropout's masks. The stock ones go by the authors' name for what they follow."""
+    if path.endswith(".attention.attend.positions.dropout"):
+        return "pos_emb"
+    for ours, theirs in {
+        "input_dropout": "word_emb",
+        "output_dropout": "output",
+        "attention.attend.dropout": "dec_attn.probabilities",
+        "attention_sum.dropout": "dec_attn.o_net",
+        "feed_forward.dropout": "pos_ff.CoreNet.0",
+        "feed_forward_sum.dropout": "pos_ff.CoreNet.3",
+    }.items():
+        if ours in (path, path.split(".", 2)[-1]):
+            return path.removesuffix(ours) + theirs
+    return path
+
+
+def _vocabulary(architecture: Architecture) -> Iterator[Stored]:
+    """With div_val 1 the authors keep all clusters in table 0."""
+    clusters, one_table = list(enumerate(architecture.clusters)), architecture.div_val == 1
+    for k, members in enumerate([clusters] if one_table else [[cluster] for cluster in clusters]):
+        first, end, width = members[0][1][0], members[-1][1][1], architecture.width(k)
+        rows = {n: slice(start - first, stop - first) for n, (start, stop) in members}
+        table, shape = f"word_emb.emb_layers.{k}.weight", (end - first, width)
+        tied_to = table if architecture.tie_weight else None
+        yield Stored(table, shape, "weight", _each("embedding.clusters.{}.table", rows))
+        yield Stored(f"crit.out_layers.{k}.weight", shape, "weight", _each("softmax.clusters.{}.weight", rows), tied_to)
+        yield Stored(f"crit.out_layers.{k}.bias", shape[:1], "bias", _each("softmax.clusters.{}.bias", rows))
+        if architecture.is_projected(k):
+            home: dict[str, Rows] = {f"embedding.clusters.{k}.projection": ...}
+            yield Stored(f"word_emb.emb_projs.{k}", (architecture.d_model, width), "projection", home)
+    for k in filter(architecture.is_projected, range(len(clusters))):
+        shape, home = (architecture.d_model, architecture.width(k)), {f"softmax.clusters.{k}.projection": ...}
+        tied = architecture.tie_projs and architecture.tie_projs[k]
+        tied_to = f"word_emb.emb_projs.{0 if one_table else k}" if tied else None
+        yield Stored(f"crit.out_projs.{k}", shape, "projection", home, tied_to)
+    if tails := len(architecture.cutoffs):
+        shape = (tails, architecture.width(0))
+        yield Stored("crit.cluster_weight", shape, "weight", {"softmax.clusters.0.tail_weight": ...})
+        yield Stored("crit.cluster_bias", (tails,), "bias", {"softmax.clusters.0.tail_bias": ...})
+
+
+def _positions(architecture: Architecture) -> Iterator[Stored]:
+    heads, rows, kind = (architecture.n_head, architecture.d_head), architecture.table_rows, architecture.attn_type
+
+    def stored(name: str, shape: tuple[int, ...], role: str, ours: str, by_layer: bool = True) -> Stored:
+        path, layers = "layers.{}.attention.attend.positions." + ours, range(architecture.n_layer)
+        if by_layer:
+            return Stored(name, (len(layers), *shape), role, {path.format(n): n for n in layers})
+        return Stored(name, shape, role, {path.format(0): ...})
+
+    if kind == 0:
+        yield stored("r_w_bias", heads, "query_bias", "content_bias", architecture.untie_r)
+        yield stored("r_r_bias", heads, "query_bias", "position_bias", architecture.untie_r)
+    if kind in (1, 3):
+        yield stored("r_emb", (rows, *heads), "weight", "keys" if kind == 1 else "places")
+    if kind == 1:
+        yield stored("r_w_bias", heads, "query_bias", "content_bias")
+        yield stored("r_bias", (rows, architecture.n_head), "bias", "scores")
+
+
+def _layer(architecture: Architecture, layer: str) -> Iterator[Stored]:
+    model, heads, inner = architecture.d_model, architecture.n_head * architecture.d_head, architecture.d_inner
+
+    def stored(theirs: str, shape: tuple[int, ...], role: str, ours: str) -> Stored:
+        return Stored(f"{layer}.{theirs}", shape, role, {f"{layer}.{ours}": ...})
+
+    if is_relative(architecture):
+        rows = {"query": slice(0, heads), "key_value": slice(heads, None)}
+        homes = _each(layer + ".attention.{}.weight", rows)
+        yield Stored(f"{layer}.dec_attn.qkv_net.weight", (3 * heads, model), "weight", homes)
+    else:
+        yield stored("dec_attn.q_net.weight", (heads, model), "weight", "attention.query.weight")
+        yield stored("dec_attn.kv_net.weight", (2 * heads, model), "weight", "attention.key_value.weight")
+    if architecture.attn_type == 0:
+        yield stored("dec_attn.r_net.weight", (heads, model), "weight", "attention.attend.positions.project.weight")
+    yield stored("dec_attn.o_net.weight", (model, heads), "weight", "attention.output.weight")
+    for index, ours, shape in ((0, "widen", (inner, model)), (3, "narrow", (model, inner))):
+        yield stored(f"pos_ff.CoreNet.{index}.weight", shape, "weight", f"feed_forward.{ours}.weight")
+        yield stored(f"pos_ff.CoreNet.{index}.bias", shape[:1], "bias", f"feed_forward.{ours}.bias")
+    for theirs, ours in (("dec_attn", "attention_sum"), ("pos_ff", "feed_forward_sum")):
+        yield stored(f"{theirs}.layer_norm.weight", (model,), "gain", f"{ours}.norm.gain")
+        yield stored(f"{theirs}.layer_norm.bias", (model,), "bias", f"{ours}.norm.bias")
+
+
+def _each(path: str, rows: dict) -> dict[str, Rows]:
+    return {path.format(key): value for key, value in rows.items()}

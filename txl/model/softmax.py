@@ -6,21 +6,20 @@ import mindspore as ms
 import numpy as np
 from mindspore import Tensor, nn, ops
 
-from txl.kernels import operators
-from txl.model.backend import Backend
-from txl.model.basics import Linear, Product
-from txl.model.view import HIDDEN_SCORE
-from txl.model.weights import Weights
+from txl.model.architecture import Architecture
+from txl.model.basics import Part, Product, add_bias, weight
+from txl.model.embedding import AdaptiveEmbedding, ClusterEmbedding
+from txl.model.view import MASKED_SCORE
 
 
-class AdaptiveSoftmax(nn.Cell):
+class AdaptiveSoftmax(Part):
     """With no cutoffs, the plain softmax. Tail k (from 1) is the head's column -k, as in the paper's code."""
 
-    def __init__(self, weights: Weights, backend: Backend) -> None:
-        super().__init__(auto_prefix=False)
-        self.cutoffs = tuple(weights.architecture.cutoffs)
-        clusters = range(len(self.cutoffs) + 1)
-        self.clusters = nn.CellList([ClusterLogits(weights, k, backend) for k in clusters], auto_prefix=False)
+    def __init__(self, architecture: Architecture, embedding: AdaptiveEmbedding) -> None:
+        super().__init__()
+        self.cutoffs = architecture.cutoffs
+        clusters = [ClusterLogits(architecture, k, tied) for k, tied in enumerate(embedding.clusters)]
+        self.clusters = nn.CellList(clusters, auto_prefix=False)
 
     def construct(self, hidden_BTD: Tensor, targets_BT: Tensor, tail_rows: tuple[Tensor, ...]) -> Tensor:
         """Each target's loss. `tail_rows` lists, for each tail, the rows whose target is in it, padded with N."""
@@ -58,33 +57,27 @@ class AdaptiveSoftmax(nn.Cell):
         return result.reshape(*hidden_BTD.shape[:-1], -1)
 
 
-class ClusterLogits(nn.Cell):
+class ClusterLogits(Part):
     """One cluster's logits. The head's are followed by one for each tail."""
 
-    def __init__(self, weights: Weights, cluster: int, backend: Backend) -> None:
-        super().__init__(auto_prefix=False)
-        architecture = weights.architecture
-        table, rows = architecture.table_of(cluster)
-        self.weight = weights.take(f"crit.out_layers.{table}.weight", rows)
-        self.bias = weights.take(f"crit.out_layers.{table}.bias", rows)
-        self.leads_tails = cluster == 0 and bool(architecture.cutoffs)
+    def __init__(self, architecture: Architecture, cluster: int, embedding: ClusterEmbedding) -> None:
+        super().__init__()
+        (size, width), tails = embedding.table.shape, len(architecture.cutoffs)
+        self.weight = embedding.table if architecture.tie_weight else weight(size, width)
+        self.bias = weight(size, role="bias")
+        self.leads_tails = cluster == 0 and tails > 0
         if self.leads_tails:
-            self.tail_weight, self.tail_bias = weights.take("crit.cluster_weight"), weights.take("crit.cluster_bias")
-        projected = architecture.is_projected(cluster)
-        self.project = (
-            Linear(backend, weights.take(f"crit.out_projs.{cluster}"), transpose=False) if projected else None
-        )
-        self.product = Product(backend, transpose=True)
-        self.fused = operators.cross_entropy(backend.kernels) if backend.kernels else None
+            self.tail_weight, self.tail_bias = weight(tails, width), weight(tails, role="bias")
+        shares = embedding.projection is None or (architecture.tie_projs and architecture.tie_projs[cluster])
+        self.projection = embedding.projection if shares else weight(architecture.d_model, width, role="projection")
+        self.project, self.product = Product(transpose=False), Product(transpose=True)
 
     def construct(self, hidden_ND: Tensor) -> Tensor:
-        return ops.bias_add(*self.products_and_bias(hidden_ND))
+        products, bias = self.products_and_bias(hidden_ND)
+        return add_bias(ops.cast(products, ms.float32), bias)
 
     def losses(self, hidden_ND: Tensor, columns_N: Tensor) -> Tensor:
-        products, bias = self.products_and_bias(hidden_ND)
-        if self.fused is not None:
-            return self.fused(products, bias, columns_N)
-        return cross_entropy(ops.bias_add(products, bias), columns_N)
+        return cross_entropy(self(hidden_ND), columns_N)
 
     def products_and_bias(self, hidden_ND: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.narrow(hidden_ND)
@@ -96,14 +89,14 @@ class ClusterLogits(nn.Cell):
         return self.product(hidden, ops.cat((self.weight, self.tail_weight), 0)), bias
 
     def narrow(self, hidden_ND: Tensor) -> Tensor:
-        return hidden_ND if self.project is None else self.project(hidden_ND)
+        return hidden_ND if self.projection is None else self.project(hidden_ND, self.projection)
 
 
-class SampledSoftmax(nn.Cell):
+class SampledSoftmax(Part):
     """A training loss that ranks each target against S log-uniform negatives only (Jean et al., 2015)."""
 
     def __init__(self, softmax: AdaptiveSoftmax) -> None:
-        super().__init__(auto_prefix=False)
+        super().__init__()
         self.words = softmax.clusters[0]
         size = self.words.weight.shape[0]
         self.log_chance_V = Tensor(np.log(np.log1p(1 / np.arange(1, size + 1)) / math.log(size + 1)).astype(np.float32))
@@ -111,9 +104,12 @@ class SampledSoftmax(nn.Cell):
     def construct(self, hidden_BTD: Tensor, targets_BT: Tensor, negatives_S: Tensor) -> Tensor:
         hidden = self.words.narrow(hidden_BTD.reshape(-1, hidden_BTD.shape[-1]))
         targets_N = targets_BT.reshape(-1)
-        true_N = (hidden * ops.gather(self.words.weight, targets_N, 0)).sum(1) + self.offset(targets_N)
-        false_NS = self.words.product(hidden, ops.gather(self.words.weight, negatives_S, 0)) + self.offset(negatives_S)
-        false_NS = ops.masked_fill(false_NS, ops.equal(targets_N.reshape(-1, 1), negatives_S), HIDDEN_SCORE)
+        true_N = (ops.cast(hidden, ms.float32) * ops.gather(self.words.weight, targets_N, 0)).sum(1) + self.offset(
+            targets_N
+        )
+        false_NS = ops.cast(self.words.product(hidden, ops.gather(self.words.weight, negatives_S, 0)), ms.float32)
+        hits_NS = ops.cast(ops.equal(targets_N.reshape(-1, 1), negatives_S), ms.float32)
+        false_NS = false_NS + self.offset(negatives_S) + hits_NS * MASKED_SCORE
         logits = ops.cat((true_N.reshape(-1, 1), false_NS), 1)
         return cross_entropy(logits, ops.zeros_like(targets_N)).reshape(targets_BT.shape)
 

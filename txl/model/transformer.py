@@ -1,97 +1,136 @@
 """Transformer-XL (Dai et al., 2019, arXiv:1901.02860)."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
+import mindspore as ms
+import numpy as np
 from mindspore import Tensor, nn, ops
 
-from txl.config import Span
-from txl.config.model_checks import is_learned, is_relative, learns_places
+from txl.errors import InputError
+from txl.model.architecture import Architecture
 from txl.model.attention import Attention
-from txl.model.backend import Backend
-from txl.model.basics import Activate, LayerNorm, Linear, Residual
+from txl.model.basics import LayerNorm, Linear, Part
 from txl.model.dropout import Dropout
 from txl.model.embedding import AdaptiveEmbedding
-from txl.model.positions import LearnedAbsolute
-from txl.model.shapes import Architecture
+from txl.model.memory import Memory, State
+from txl.model.positions import BY_ATTN_TYPE
 from txl.model.softmax import AdaptiveSoftmax
-from txl.model.view import View, check_readable
-from txl.model.weights import State, Weights
+from txl.model.view import View
+from txl.model.weights import GivenWeights
 
 
-class MemTransformerLM(nn.Cell):
-    """The language model. Its keywords are the model settings, with `n_token`; `Architecture` lists them.
+class FeedForward(Part):
+    """The position-wise block. Returns its change."""
 
-    It starts from `state`, or else from random weights. `recurrence.py` and `cache.py` read a text with it.
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.widen = Linear(architecture.d_model, architecture.d_inner, bias=True)
+        self.dropout = Dropout(architecture.dropout)
+        self.narrow = Linear(architecture.d_inner, architecture.d_model, bias=True)
+
+    def construct(self, x_BQD: Tensor, view: View) -> Tensor:
+        return self.narrow(self.dropout(ops.relu(self.widen(x_BQD)), view))
+
+
+class Residual(Part):
+    """Adds a block's change to its input. The norm follows the sum or, with pre_lnorm, goes `before` the block."""
+
+    def __init__(self, architecture: Architecture, norm: nn.Cell) -> None:
+        super().__init__()
+        self.pre_lnorm, self.norm, self.dropout = architecture.pre_lnorm, norm, Dropout(architecture.dropout)
+
+    def before(self, x_BQD: Tensor) -> Tensor:
+        return self.norm(x_BQD) if self.pre_lnorm else x_BQD
+
+    def construct(self, x_BQD: Tensor, change_BQD: Tensor, view: View) -> Tensor:
+        x_BQD = x_BQD + ops.cast(self.dropout(change_BQD, view), ms.float32)
+        return x_BQD if self.pre_lnorm else self.norm(x_BQD)
+
+
+class Layer(Part):
+    """`parts` is the model's class, which names the parts, and `index` counts from the layer nearest the input."""
+
+    def __init__(self, architecture: Architecture, parts: Any, index: int) -> None:
+        super().__init__()
+        positions_type = parts.positions_type or BY_ATTN_TYPE[architecture.attn_type]
+        self.memory = parts.memory_type(architecture)
+        self.attention = parts.attention_type(architecture, positions_type(architecture))
+        self.attention_sum = Residual(architecture, parts.norm_type(architecture))
+        self.feed_forward = parts.feed_forward_type(architecture)
+        self.feed_forward_sum = Residual(architecture, parts.norm_type(architecture))
+
+    def construct(self, x_BQD: Tensor, memory_BMD: Tensor | None, view: View) -> Tensor:
+        return self.transform(self.attend(x_BQD, memory_BMD, view), view)
+
+    def attend(self, x_BQD: Tensor, memory_BMD: Tensor | None, view: View) -> Tensor:
+        x_BQD = self.attention.attend.positions.add_to_layer(x_BQD, view)
+        memory_BMD = None if memory_BMD is None else self.attention_sum.before(memory_BMD)
+        return self.attention_sum(x_BQD, self.attention(self.attention_sum.before(x_BQD), memory_BMD, view), view)
+
+    def transform(self, x_BQD: Tensor, view: View) -> Tensor:
+        return self.feed_forward_sum(x_BQD, self.feed_forward(self.feed_forward_sum.before(x_BQD), view), view)
+
+
+class MemTransformerLM(Part, metaclass=GivenWeights):
+    """The language model. Its keywords are the model settings, with `n_token`; `state` may give its weights.
+
+    To vary it, subclass it and name other parts below. `recurrence.py` reads a text with it.
     """
 
-    def __init__(self, *, state: State | None = None, backend: Backend | None = None, **architecture: Any) -> None:
-        super().__init__(auto_prefix=False)
-        self.architecture = shape = Architecture(**architecture)
-        self.backend = backend = backend or Backend()
-        self.span = Span(
-            tgt_len=shape.tgt_len,
-            mem_len=shape.mem_len,
-            ext_len=shape.ext_len,
-            same_length=shape.same_length,
-            clamp_len=shape.clamp_len,
-        )
-        check_readable(shape, self.span)
-        self.weights = weights = Weights(shape, state)
-        self.adds_sinusoids = not is_relative(shape) and not is_learned(shape)
+    architecture_type: ClassVar[type[Architecture]] = Architecture
+    embedding_type: ClassVar[type] = AdaptiveEmbedding
+    layer_type: ClassVar[type] = Layer
+    attention_type: ClassVar[type] = Attention
+    positions_type: ClassVar[type | None] = None  # None: as attn_type says
+    memory_type: ClassVar[type] = Memory
+    feed_forward_type: ClassVar[type] = FeedForward
+    norm_type: ClassVar[type] = LayerNorm
+    softmax_type: ClassVar[type] = AdaptiveSoftmax
+    optimizer_type: ClassVar[type | None] = None  # None: as optim says
+    statistics: ClassVar[tuple[str, ...]] = ()  # the names that `measure` returns
 
-        self.embedding = AdaptiveEmbedding(weights, backend)
-        self.input_dropout = Dropout(shape.dropout, "word_emb", backend)
-        self.layers = nn.CellList([Layer(weights, n, backend) for n in range(shape.n_layer)], auto_prefix=False)
-        self.output_dropout = Dropout(shape.dropout, "output", backend)
-        self.softmax = AdaptiveSoftmax(weights, backend)
-        weights.close()
-        if backend.recompute:
-            for layer in self.layers:
-                layer.recompute()
+    def __init__(self, **settings: Any) -> None:
+        super().__init__()
+        self.architecture = architecture = self.architecture_type(**settings)
+        self.span = architecture.span
+        if self.positions_type and architecture.attn_type:
+            raise InputError(f"attn_type has no effect here: {type(self).__name__} has its own positions.")
+        self.embedding = self.embedding_type(architecture)
+        self.input_dropout = Dropout(architecture.dropout)
+        layers = [self.layer_type(architecture, type(self), index) for index in range(architecture.n_layer)]
+        self.layers = nn.CellList(layers, auto_prefix=False)
+        self.output_dropout = Dropout(architecture.dropout)
+        self.softmax = self.softmax_type(architecture, self.embedding)
+        for layer in layers[1:]:
+            layer.attention.attend.positions.share(layers[0].attention.attend.positions)
 
     def construct(self, tokens_BQ: Tensor, memory: Sequence[Any], view: View) -> tuple[Tensor, tuple[Tensor, ...]]:
         """The last hidden states, and each layer's input, which is what that layer will remember."""
-        x_BQD = self.embedding(tokens_BQ)
-        if self.adds_sinusoids:
-            x_BQD = x_BQD + ops.gather(view["positions_P"], view["positions_P"].shape[0] - 1 - view["from_end_BQ"], 0)
-        x_BQD = self.input_dropout(x_BQD, view["dropout_keys_B"])
-        inputs = []
+        x_BQD, inputs = self.embed(tokens_BQ, view), []
         for n in range(len(self.layers)):
             inputs.append(x_BQD)
-            x_BQD = self.layers[n](x_BQD, memory[n] if len(memory) else None, view)
-        return self.output_dropout(x_BQD, view["dropout_keys_B"]), tuple(inputs)
+            x_BQD = self.layers[n](x_BQD, memory[n], view)
+        return self.finish(x_BQD, view), tuple(inputs)
+
+    def embed(self, tokens_BQ: Tensor, view: View) -> Tensor:
+        x_BQD = self.layers[0].attention.attend.positions.add_to_embedding(self.embedding(tokens_BQ), view)
+        return self.input_dropout(x_BQD, view)
+
+    def finish(self, x_BQD: Tensor, view: View) -> Tensor:
+        return self.output_dropout(x_BQD, view)
+
+    def measure(
+        self, inputs: tuple[Tensor, ...], memory: tuple[State, ...], hidden_BTD: Tensor, view: View
+    ) -> dict[str, Tensor]:
+        """A training step's `statistics`, from each layer's input and memory, and the last hidden states.
+
+        Each is one number, one for each stream or one for each target; its mean over the targets is reported.
+        Those whose names end in `_loss` are added to what training minimises, but never to a reported loss.
+        """
+        return {}
 
 
-class Layer(nn.Cell):
-    def __init__(self, weights: Weights, layer: int, backend: Backend) -> None:
-        super().__init__(auto_prefix=False)
-        self.add_positions = LearnedAbsolute(weights, layer) if learns_places(weights.architecture) else None
-        self.attention = Attention(weights, layer, backend)
-        self.feed_forward = FeedForward(weights, f"layers.{layer}.pos_ff", backend)
-
-    def construct(self, x_BQD: Tensor, memory: Tensor | nn.Cell | None, view: View) -> Tensor:
-        if self.add_positions is not None:
-            x_BQD = self.add_positions(x_BQD, view["from_end_BQ"])
-        return self.feed_forward(self.attention(x_BQD, memory, view), view["dropout_keys_B"])
-
-
-class FeedForward(nn.Cell):
-    """The position-wise block, with its residual and LayerNorm."""
-
-    def __init__(self, weights: Weights, name: str, backend: Backend) -> None:
-        super().__init__(auto_prefix=False)
-        self.pre_lnorm, self.norm = weights.architecture.pre_lnorm, LayerNorm(weights, f"{name}.layer_norm", backend)
-        self.widen = Linear(backend, weights.take(f"{name}.CoreNet.0.weight"))
-        self.activate = Activate(weights, f"{name}.CoreNet.0", backend)
-        self.narrow = Linear(backend, weights.take(f"{name}.CoreNet.3.weight"))
-        self.residual = Residual(weights, f"{name}.CoreNet.3", self.norm, backend)
-
-    def construct(self, x_BQD: Tensor, dropout_keys_B: Tensor | None) -> Tensor:
-        inner = self.activate(self.widen(self.norm(x_BQD) if self.pre_lnorm else x_BQD), dropout_keys_B)
-        return self.residual(x_BQD, self.narrow(inner), dropout_keys_B)
-
-
-def load_state(model: MemTransformerLM, arrays: State) -> None:
+def load_state(model: MemTransformerLM, arrays: Mapping[str, np.ndarray]) -> None:
     """Replace the model's weights. `arrays` has the names of the paper's PyTorch code."""
     model.weights.load(arrays)

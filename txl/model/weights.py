@@ -1,120 +1,221 @@
-"""A model's Parameters: their initial values, their ties, and the way to and from stored arrays."""
+"""Finds every Parameter of a finished model, gives it its values, and maps it to and from stored arrays."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import math
+import random
+import sys
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
 
+import mindspore as ms
 import numpy as np
-from mindspore import Parameter, Tensor
+from mindspore import Parameter, Tensor, nn
 
+from txl.config.footprint import check_weights_fit
 from txl.errors import InputError
-from txl.model.shapes import Architecture, Role, Stored
+from txl.model.architecture import Architecture
+from txl.model.basics import Linear
+from txl.model.dropout import Dropout, site_number
+from txl.model.shapes import Rows, authors_tensors, dropout_site
 
-State = Mapping[str, np.ndarray]
+Arrays = Mapping[str, np.ndarray]
+
+_CELLS_OWN = {"_cells", "_params", "_params_list", "_tensor_list", "_primitives", "exist_objs", "exist_names"}
 
 
 class Piece(NamedTuple):
-    """One Parameter, and where it lies in a stored tensor."""
+    """One Parameter, and where it lies in a stored tensor.
+
+    The authors' `qkv_net` is two Parameters here, and a table is one for each cluster, so that the graph never
+    slices a weight or pads its gradient.
+    """
 
     parameter: Parameter
     name: str
-    rows: slice | int
-    role: Role
+    rows: Rows
+    role: str
+    blocks: int  # the matrices stacked in it, if it is a layer's linear map; else 0
+
+
+class GivenWeights(type(nn.Cell)):  # type: ignore[misc]
+    """A model's metaclass, so that `weights` is made after the last subclass has added its Parameters."""
+
+    def __call__(cls, *arguments: Any, state: Arrays | None = None, **settings: Any) -> Any:
+        with _seeded(settings.get("seed", Architecture.seed)):
+            model = cls.outline(*arguments, **settings)
+            check_weights_fit(model.architecture)
+            if state is None:
+                model.weights.initialise()
+            else:
+                model.weights.load(state)
+        return model
+
+    def outline(cls, *arguments: Any, **settings: Any) -> Any:
+        """The model with shapes but no values, which takes no memory."""
+        model = super().__call__(*arguments, **settings)
+        model.weights = Weights(model)
+        for path, cell in walk(model):
+            if isinstance(cell, Dropout):
+                cell.site = site_number(dropout_site(path))
+            elif type(cell).__module__.startswith("mindspore") and type(cell).__name__.startswith("Dropout"):
+                raise InputError(
+                    f"{path} is an nn.{type(cell).__name__}, whose masks no checkpoint can hold. Use txl.parts.Dropout."
+                )
+        return model
 
 
 class Weights:
-    """Hands the Cells their Parameters by stored name.
+    """`pieces` are trained. The other Parameters, such as a fixed projection, are only stored."""
 
-    A Cell may take only some rows of a stored tensor (the queries of `qkv_net`, one cluster of a table).
-    Those rows are a Parameter of their own, so the graph never slices a weight or pads its gradient.
-    """
+    def __init__(self, model: nn.Cell) -> None:
+        self.architecture: Architecture = model.architecture
+        members = dict(walk(model))
+        found = {path: member for path, member in members.items() if isinstance(member, Parameter)}
+        places: dict[str, tuple[str, Rows]] = {path: (path, ...) for path in found}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._ties: dict[str, str] = {}
+        for tensor in authors_tensors(self.architecture):
+            rows_of = np.broadcast_to(0, tensor.shape)
+            if tensor.tied_to and not tensor.homes.keys() & found.keys():
+                self._ties[tensor.name] = tensor.tied_to
+            elif all(
+                path in found and found[path].requires_grad and found[path].shape == rows_of[rows].shape
+                for path, rows in tensor.homes.items()
+            ):
+                self.shapes[tensor.name] = tensor.shape
+                places |= {path: (tensor.name, rows) for path, rows in tensor.homes.items()}
+        self._all = []
+        for path, parameter in found.items():
+            name, rows = places[path]
+            if name == path and name in self.shapes:
+                raise InputError(f"The Parameter {path} has the name under which a stock one is saved. Rename it.")
+            if parameter.requires_grad and parameter.dtype != ms.float32:
+                raise InputError(f"The Parameter {path} is {parameter.dtype}, and trained ones are float32. Cast it.")
+            self.shapes.setdefault(name, tuple(parameter.shape))
+            parameter.name = path
+            role = getattr(parameter, "role", "weight" if parameter.ndim > 1 else "bias")
+            owner = members.get(path.rpartition(".")[0])
+            is_map = isinstance(owner, Linear | nn.Dense) and path.startswith("layers.") and parameter.ndim == 2
+            self._all.append(Piece(parameter, name, rows, role, getattr(owner, "stacked", 1) * is_map))
+        self.pieces = [piece for piece in self._all if piece.parameter.requires_grad]
 
-    def __init__(self, architecture: Architecture, state: State | None = None) -> None:
-        self.architecture = architecture
-        self.tensors = {tensor.name: tensor for tensor in architecture.tensors()}
-        self._source = initial_state(architecture) if state is None else checked_state(architecture, state)
-        self._pieces: dict[str, Piece] = {}
+    def count(self, prefix: str = "") -> int:
+        """The trained numbers whose stored names begin so."""
+        return sum(math.prod(piece.parameter.shape) for piece in self.pieces if piece.name.startswith(prefix))
 
-    def take(self, name: str, rows: slice | int = slice(None)) -> Parameter:
-        """The Parameter for these rows. Tied names give the same one."""
-        tensor = self.tensors[self.tensors[name].tied_to or name]
-        label = f"{tensor.name}.{rows if isinstance(rows, int) else rows.start or 0}"
-        if label not in self._pieces:
-            parameter = Parameter(Tensor(np.ascontiguousarray(self._source[tensor.name][rows])), name=label)
-            self._pieces[label] = Piece(parameter, tensor.name, rows, tensor.role)
-        return self._pieces[label].parameter
-
-    def close(self) -> None:
-        """Free the source arrays, once every Cell has taken its share."""
-        self._source = {}
-
-    @property
-    def pieces(self) -> list[Piece]:
-        return list(self._pieces.values())
+    def initialise(self) -> None:
+        """A variant's stock Parameters start as the stock model's do, whatever else it adds or drops."""
+        architecture, waiting = self.architecture, {piece.parameter.name: piece for piece in self._all}
+        rng = np.random.default_rng(architecture.seed)
+        for tensor in authors_tensors(architecture):
+            if tensor.tied_to is None:
+                values = draw(tensor.shape, tensor.role, architecture, rng)
+                for path in tensor.homes.keys() & waiting.keys():
+                    piece = waiting[path]
+                    if (piece.name, getattr(piece.parameter, "role", None)) == (tensor.name, tensor.role):
+                        _set(waiting.pop(path), values)
+        for path, piece in waiting.items():
+            if hasattr(piece.parameter, "role"):
+                rng = np.random.default_rng([architecture.seed, zlib.crc32(path.encode())])
+                piece.parameter.set_data(Tensor(draw(piece.parameter.shape, piece.role, architecture, rng)))
+            elif piece.parameter.has_init:  # such as an nn.Dense's, which keeps its own distribution
+                piece.parameter.set_data(Tensor(piece.parameter.init_mode.init_data().asnumpy()))
 
     def join(self, values: Sequence[np.ndarray], *, copy: bool = True) -> dict[str, np.ndarray]:
         """One array for each piece -> one for each stored tensor. Without `copy`, a whole piece is passed on itself."""
-        shapes = self.architecture.shapes()
-        state = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
+        state: dict[str, np.ndarray] = {}
         for piece, value in zip(self.pieces, values, strict=True):
-            if not copy and value.shape == tuple(shapes[piece.name]):
-                state[piece.name] = value
+            if value.shape == self.shapes[piece.name]:
+                state[piece.name] = value.copy() if copy else value
             else:
-                state[piece.name][piece.rows] = value
+                state.setdefault(piece.name, np.empty(self.shapes[piece.name], np.float32))[piece.rows] = value
         return state
 
-    def split(self, state: State) -> list[np.ndarray]:
+    def split(self, state: Arrays) -> list[np.ndarray]:
         """One array for each stored tensor -> one for each piece."""
-        return [np.ascontiguousarray(state[piece.name][piece.rows]) for piece in self.pieces]
+        return [np.asarray(state[piece.name][piece.rows], order="C") for piece in self.pieces]
 
     def state(self, *, copy: bool = True) -> dict[str, np.ndarray]:
         """Without `copy` the arrays may be the Parameters' own memory, and hold only until the next step."""
-        return self.join([piece.parameter.asnumpy() for piece in self.pieces], copy=copy)
+        state = self.join([piece.parameter.asnumpy() for piece in self.pieces], copy=copy)
+        state |= {piece.name: piece.parameter.asnumpy().copy() for piece in self._all if piece.name not in state}
+        return {name: state[name] for name in self.shapes}
 
-    def load(self, state: State) -> None:
-        for piece, value in zip(self.pieces, self.split(checked_state(self.architecture, state)), strict=True):
-            piece.parameter.set_data(Tensor(value))
+    def load(self, state: Arrays) -> None:
+        checked = self._checked(state)
+        for piece in self._all:
+            _set(piece, checked[piece.name])
+
+    def _checked(self, state: Arrays) -> dict[str, np.ndarray]:
+        """Each tensor once. A tied one may be given under any of its names."""
+        checked: dict[str, np.ndarray] = {}
+        for name in state:
+            if name == "pos_emb.inv_freq":  # the paper's code stores this constant
+                continue
+            value, first_name = np.asarray(state[name]), self._ties.get(name, name)
+            if first_name not in self.shapes:
+                raise InputError(f"This model has no tensor {name}. Build it with the settings that the weights had.")
+            if value.shape != (shape := self.shapes[first_name]):
+                raise InputError(f"{name} has shape {list(value.shape)}, and this model needs {list(shape)}.")
+            if first_name in checked and not np.array_equal(checked[first_name], value):
+                raise InputError(
+                    f"This model ties {name} to another tensor, which differs. Check tie_weight and tie_projs."
+                )
+            checked[first_name] = value
+        if missing := [name for name in self.shapes if name not in checked]:
+            raise InputError(f"The weights lack {', '.join(missing)}. Build the model with the settings that they had.")
+        return checked
 
 
-def buffer(name: str, shape: tuple[int, ...]) -> Parameter:
-    """State that a graph writes in place: neither trained nor stored with the weights."""
-    return Parameter(Tensor(np.zeros(shape, np.float32)), name=name, requires_grad=False)
-
-
-def initial_state(architecture: Architecture) -> dict[str, np.ndarray]:
-    rng = np.random.default_rng(architecture.seed)
-    return {tensor.name: _draw(tensor, architecture, rng) for tensor in architecture.tensors() if not tensor.tied_to}
-
-
-def _draw(tensor: Stored, architecture: Architecture, rng: np.random.Generator) -> np.ndarray:
-    if tensor.role == "bias":
-        return np.zeros(tensor.shape, np.float32)
-    if tensor.role == "projection":
-        return architecture.proj_init_std * rng.standard_normal(tensor.shape, np.float32)
-    if tensor.role == "gain":
-        return 1 + architecture.init_std * rng.standard_normal(tensor.shape, np.float32)
+def draw(shape: tuple[int, ...], role: str, architecture: Architecture, rng: np.random.Generator) -> np.ndarray:
+    if role == "bias":
+        return np.zeros(shape, np.float32)
+    if role == "projection":
+        return architecture.proj_init_std * rng.standard_normal(shape, np.float32)
+    if role == "gain":
+        return 1 + architecture.init_std * rng.standard_normal(shape, np.float32)
     if architecture.init == "uniform":
-        return architecture.init_range * (2 * rng.random(tensor.shape, np.float32) - 1)
-    return architecture.init_std * rng.standard_normal(tensor.shape, np.float32)
+        return architecture.init_range * (2 * rng.random(shape, np.float32) - 1)
+    return architecture.init_std * rng.standard_normal(shape, np.float32)
 
 
-def checked_state(architecture: Architecture, state: State) -> dict[str, np.ndarray]:
-    """`state` as float32, each tensor once. A tied tensor may be given under any of its names."""
-    tensors = {tensor.name: tensor for tensor in architecture.tensors()}
-    checked: dict[str, np.ndarray] = {}
-    for name in state:
-        if name == "pos_emb.inv_freq":  # the paper's code stores this constant
-            continue
-        if name not in tensors:
-            raise InputError(f"This model has no tensor {name}. Build it with the settings that the weights had.")
-        value, first_name = np.asarray(state[name], np.float32), tensors[name].tied_to or name
-        if value.shape != tensors[name].shape:
-            raise InputError(f"{name} has shape {list(value.shape)}, and this model needs {list(tensors[name].shape)}.")
-        if first_name in checked and not np.array_equal(checked[first_name], value):
-            raise InputError(
-                f"This model ties {name} to another tensor, which differs. Check tie_weight and tie_projs."
-            )
-        checked[first_name] = value
-    missing = [name for name in architecture.shapes() if name not in checked]
-    if missing:
-        raise InputError(f"The weights lack {', '.join(missing)}. Build the model with the settings that they had.")
-    return checked
+def walk(model: nn.Cell) -> Iterator[tuple[str, Any]]:
+    """Each Cell and Parameter once, under its first path. MindSpore itself overlooks those in a list or a dict."""
+    seen: set[int] = set()
+
+    def visit(path: str, member: object) -> Iterator[tuple[str, Any]]:
+        inner: Any = ()
+        if isinstance(member, nn.Cell | Parameter) and id(member) not in seen:
+            seen.add(id(member))
+            yield path, member
+            if isinstance(member, nn.Cell):
+                others = {name: value for name, value in vars(member).items() if name not in _CELLS_OWN}
+                inner = (*others.items(), *member._params.items(), *member._cells.items())
+        elif isinstance(member, list | tuple | dict):
+            inner = member.items() if isinstance(member, dict) else enumerate(member)
+        for name, value in inner:
+            if isinstance(value, nn.Cell | Parameter) or (isinstance(value, list | tuple | dict) and value):
+                yield from visit(f"{path}.{name}" if path else name, value)
+
+    return visit("", model)
+
+
+def _set(piece: Piece, stored: np.ndarray) -> None:
+    dtype = ms.dtype_to_nptype(piece.parameter.dtype)
+    piece.parameter.set_data(Tensor(np.asarray(stored[piece.rows], dtype, order="C")))
+
+
+@contextmanager
+def _seeded(seed: object) -> Iterator[None]:
+    """MindSpore's initialisers, and a user's own, draw from global generators. The caller's are put back."""
+    number, states = zlib.crc32(str(seed).encode()) >> 1, (random.getstate(), np.random.get_state())
+    random.seed(number)
+    np.random.seed(number)
+    try:
+        with mock.patch.multiple(sys.modules[ms.get_seed.__module__], _GLOBAL_SEED=number, _KERNEL_SEED={}):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])

@@ -11,12 +11,13 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from txl.config.cache import cache_folder
 from txl.config.schema import Config
+from txl.config.stored import config_to_dict
+from txl.source import package_digest
 
 log = logging.getLogger(__name__)
 
@@ -64,9 +65,6 @@ def cached_graph(key: str) -> Iterator[None]:
 
 def graph_folder(config: Config, *context: object) -> Path:
     """A folder of its own for these settings, this source of txl, and whatever else the caller's graphs depend on."""
-    settings = {name: value for name, value in asdict(config).items() if name not in HOST_ONLY}
-    digest = hashlib.sha256(repr((settings, context)).encode())
-    for source in sorted(Path(__file__).parent.parent.rglob("*")):
-        if source.suffix in (".py", ".cc", ".cpp", ".h"):
-            digest.update(source.read_bytes())
+    settings = {name: value for name, value in config_to_dict(config).items() if name not in HOST_ONLY}
+    digest = hashlib.sha256(repr((settings, context, package_digest())).encode())
     return cache_folder("graphs").absolute() / digest.hexdigest()[:32]

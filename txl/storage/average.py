@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from txl.config import redact
+from txl.config.own_model import class_name
 from txl.errors import InputError
 from txl.storage.checkpoint import Checkpoint, vacant, write_checkpoint
 from txl.storage.locate import located, open_checkpoint
@@ -46,7 +47,12 @@ def average(sources: Sequence[str | Path], destination: str | Path, *, last: int
             totals[name] += array
     means = {name: (totals.pop(name) / len(checkpoints)).astype(array.dtype) for name, array in weights.items()}
     return write_checkpoint(
-        destination, config=newest.config, vocabulary=newest.vocabulary, weights=means, step=newest.step
+        destination,
+        config=newest.config,
+        vocabulary=newest.vocabulary,
+        weights=means,
+        step=newest.step,
+        model_source=newest.model_source,
     )
 
 
@@ -77,6 +83,11 @@ def _tensor_difference(first: dict[str, np.ndarray], second: dict[str, np.ndarra
 def _meaning_difference(first: Checkpoint, second: Checkpoint) -> str | None:
     if first.vocabulary.fingerprint != second.vocabulary.fingerprint:
         return "their vocabularies differ, so the rows of word_emb stand for different symbols"
+    classes = [class_name(checkpoint.config.model) for checkpoint in (first, second)]
+    if classes[0] != classes[1]:
+        return f"their classes are {classes[0]} and {classes[1]}"
+    if (first.model_source, first.config.own) != (second.model_source, second.config.own):
+        return f"the source or the own settings of {classes[0]} differ"
     for name in _MEANING:
         if getattr(first.config, name) != getattr(second.config, name):
             return f"{name} is {getattr(first.config, name)} and {getattr(second.config, name)}"

@@ -54,6 +54,11 @@ class Checkpoint:
     def best_step(self) -> int | None:
         return self.progress.get("best_step")
 
+    @property
+    def model_source(self) -> dict[str, str]:
+        """A digest of each of the model's classes that was not stock code."""
+        return self.manifest.get("model_source", {})
+
     @cached_property
     def config(self) -> Config:
         return config_from_dict(self.manifest["settings"])
@@ -125,6 +130,7 @@ def write_checkpoint(
     step: int = 0,
     progress: Mapping[str, Any] | None = None,
     state: Arrays | None = None,
+    model_source: Mapping[str, str] | None = None,
 ) -> Checkpoint:
     """Write a new checkpoint folder, whole or not at all."""
     folder = vacant(folder)
@@ -141,6 +147,7 @@ def write_checkpoint(
             "step": step,
             "progress": dict(progress or {}),
             "settings": config_to_dict(config),
+            "model_source": dict(model_source or {}),
             "files": {path.relative_to(partial).as_posix(): checksum(path) for path in files},
         }
         manifest = json.loads(to_json(manifest))  # seal what a reader will see

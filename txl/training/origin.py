@@ -1,21 +1,24 @@
 """What a run starts from: its own checkpoint, another model's weights, or nothing."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import numpy as np
 
-from txl.config import Config, redact
+from txl.config import Config, config_to_dict, redact
 from txl.config.groups.model import ConventionSettings
+from txl.config.own_model import class_name, declared_settings
+from txl.config.schema import SETTINGS
 from txl.data import Corpus, open_corpus, resolve_clusters
 from txl.data.batches.streams import training_streams
 from txl.errors import InputError
-from txl.model.shapes import architecture_of
-from txl.model.weights import initial_state
+from txl.inference.build import check_class, outline_model, plain_model
 from txl.runtime import Ranks, planned_ranks
 from txl.storage import Checkpoint, Run, open_checkpoint
 from txl.storage.checkpoint import MANIFEST, read_manifest
+from txl.training.settings import pretrained_checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +52,18 @@ def own_corpus(config: Config) -> Corpus | None:
     return corpus
 
 
-def find_origin(config: Config, corpus: Corpus | None, run: Run | None, ranks: Ranks, scratch: Path) -> Origin:
+def find_origin(
+    config: Config, corpus: Corpus | None, run: Run | None, ranks: Ranks, scratch: Path, stack: ExitStack
+) -> Origin:
     """Rank 0, which holds `run`, chooses the checkpoint for all. `corpus` is from `own_corpus`."""
     if run is not None and config.restart_dir:
         if run.latest() is None:  # refuse before the copy, so that a corrected command finds the folder as it was
-            _check_same_settings(config, open_checkpoint(config.restart_dir).config, (*_FROM_THE_CORPUS, "max_step"))
+            adopted = open_checkpoint(config.restart_dir)
+            check_class(adopted, config, redact(config.restart_dir))
+            _check_same_settings(config, adopted.config, (*_FROM_THE_CORPUS, "max_step"))
         run.adopt(config.restart_dir)
     if resumed := share_checkpoint(run.latest() if run else None, ranks, scratch):
+        check_class(resumed, config, f"The run in {redact(config.train_url)}")
         _check_same_settings(config, resumed.config, _FROM_THE_CORPUS)
         if corpus is None or corpus.vocabulary.fingerprint != resumed.vocabulary.fingerprint:
             corpus = _in_vocabulary_of(config, resumed)
@@ -64,9 +72,8 @@ def find_origin(config: Config, corpus: Corpus | None, run: Run | None, ranks: R
         config = _resolve(config, corpus, resumed.config)
         _check_same_settings(config, resumed.config)
         return Origin(config, corpus, resumed=resumed)
-    pretrained = share_checkpoint(
-        open_checkpoint(config.pretrained) if run and config.pretrained else None, ranks, scratch
-    )
+    opened = stack.enter_context(pretrained_checkpoint(config)) if run and config.pretrained else None
+    pretrained = share_checkpoint(opened, ranks, scratch)
     if corpus is not None:
         return Origin(_resolve(config, corpus), corpus, pretrained=pretrained)
     assert pretrained is not None
@@ -124,13 +131,17 @@ def _copy_from_first(source: Path, destination: Path, ranks: Ranks) -> None:
 
 def _check_same_settings(config: Config, stored: Config, ignored: tuple[str, ...] = ()) -> None:
     """Refuse settings that would make the rest of the run differ from an unbroken one."""
+    then, now = config_to_dict(stored), config_to_dict(config)
+    known = SETTINGS | declared_settings(config.own.cls, SETTINGS)
+    free = {name for name, setting in known.items() if setting.rule.free} | set(ignored)
+    free |= {"max_step"} if config.max_step > stored.max_step else set()
+    free |= {"eval_interval"} if config.scheduler != "dev_perf" else set()
+    # A setting that the model has declared since had its default.
+    then = {name: then.get(name, known[name].default) for name in now}
     changed = [
-        f"{field.name} was {getattr(stored, field.name)} and is now {getattr(config, field.name)}"
-        for field in fields(Config)
-        if not field.metadata["rule"].free
-        and field.name not in ignored
-        and getattr(stored, field.name) != getattr(config, field.name)
-        and not (field.name == "max_step" and config.max_step > stored.max_step)
+        f"{name} was {then[name]} and is now {now[name]}"
+        for name in now
+        if name not in free and then[name] != now[name]
     ]
     if changed:
         raise _another_run(config, f"other settings: {'; '.join(changed)}", "those settings")
@@ -146,8 +157,11 @@ def _another_run(config: Config, difference: str, same: str) -> InputError:
 
 def _pretrained_state(config: Config, corpus: Corpus, checkpoint: Checkpoint) -> dict[str, np.ndarray]:
     """The checkpoint's weights. With filter_weight, those that do not fit keep their initial values."""
-    architecture, weights = architecture_of(config, len(corpus.vocabulary)), checkpoint.weights()
-    shapes = architecture.shapes()
+    if (theirs := class_name(checkpoint.config.model)) != class_name(config.model):
+        if checkpoint.config.model and not config.filter_weight:
+            check_class(checkpoint, config, redact(str(config.pretrained)))
+        logger.warning("The pretrained weights are of %s, and this model is %s.", theirs, class_name(config.model))
+    shapes, weights = outline_model(config, len(corpus.vocabulary)).weights.shapes, checkpoint.weights()
     same_ids = corpus.vocabulary.fingerprint == checkpoint.vocabulary.fingerprint
     misfits = {}
     for name in {**shapes, **weights}:
@@ -161,7 +175,7 @@ def _pretrained_state(config: Config, corpus: Corpus, checkpoint: Checkpoint) ->
     if misfits and not config.filter_weight:
         raise InputError(
             f"The pretrained weights do not fit this model: {', '.join(listed[:3])}{', ...' * (len(listed) > 3)}.\n"
-            "Give the checkpoint's model settings, or skip what differs with --filter_weight."
+            "Leave the model's sizes to the checkpoint, or skip what differs with --filter_weight."
         )
     if misfits:
         logger.warning("These pretrained tensors are skipped:\n  %s", "\n  ".join(listed))
@@ -169,4 +183,4 @@ def _pretrained_state(config: Config, corpus: Corpus, checkpoint: Checkpoint) ->
         if (theirs := getattr(checkpoint.config, name)) != getattr(config, name):
             logger.warning("The pretrained model had %s %s, and this one has %s.", name, theirs, getattr(config, name))
     kept = {name: value for name, value in weights.items() if name not in misfits}
-    return {**initial_state(architecture), **kept} if misfits else kept
+    return {**plain_model(config, len(corpus.vocabulary)).weights.state(), **kept} if misfits else kept

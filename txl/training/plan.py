@@ -2,33 +2,26 @@
 
 from pathlib import Path
 
-from txl.config import Config, config_to_dict
+from txl.config import Config
 from txl.data import open_corpus, resolve_clusters, standard_size
-from txl.model.shapes import architecture_of
+from txl.data.batches.streams import training_streams
+from txl.inference.build import outline_model
 from txl.storage import stage_data
-
-RULE = "=" * 100
-
-
-def describe(config: Config, n_token: int) -> str:
-    """The settings and the parameter counts, with which every run opens."""
-    architecture = architecture_of(config, n_token)
-    settings = {**config_to_dict(config), "n_token": n_token}
-    return "\n".join(
-        [
-            RULE,
-            *(f"    - {name} : {value}" for name, value in settings.items()),
-            RULE,
-            f"#params = {architecture.count_parameters()}",
-            f"#non emb params = {architecture.count_parameters('layers.')}",
-        ]
-    )
+from txl.training.opening import full_list, parameter_counts
+from txl.training.settings import pretrained_checkpoint
 
 
 def dry_run(config: Config) -> str:
     """A standard corpus is read only if datadir names a copy; else its official vocabulary's size stands in."""
-    n_token, counts = standard_size(config.dataset), None
+    n_token, counts, vocabulary = standard_size(config.dataset), None, None
+    if config.pretrained and not config.filter_weight:
+        with pretrained_checkpoint(config) as checkpoint:
+            vocabulary = checkpoint.vocabulary
     if n_token is None or (config.datadir and Path(config.datadir).expanduser().exists()):
-        corpus = open_corpus(stage_data(config))
-        n_token, counts = len(corpus.vocabulary), corpus.counts
-    return describe(resolve_clusters(config, n_token, counts), n_token)
+        corpus = open_corpus(stage_data(config), vocabulary)
+        training_streams(len(corpus.epoch(config.seed, 0)), config.batch_size)
+        vocabulary, counts = corpus.vocabulary, corpus.counts
+    n_token = n_token if vocabulary is None else len(vocabulary)
+    assert n_token is not None
+    config = resolve_clusters(config, n_token, counts)
+    return "\n".join([full_list(config, n_token), parameter_counts(outline_model(config, n_token))])

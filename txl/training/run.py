@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 
 from mindspore import Callback
@@ -18,15 +19,17 @@ from txl.callbacks.save import Save
 from txl.callbacks.stop import Alarm, Stop
 from txl.callbacks.validate import Validate
 from txl.config import Config, redact, validation_span
-from txl.data import Corpus
+from txl.config.footprint import check_training_fits
 from txl.data.batches.feed import Feed
 from txl.errors import SAVED_BUT_UNFINISHED
-from txl.inference.build import build_model
-from txl.inference.evaluate import AbandonedError, Evaluation, Evaluator
+from txl.inference.build import build_model, report_changed_source
+from txl.inference.evaluate import AbandonedError, Evaluation, Evaluator, score_lines
 from txl.runtime import Runtime, serve_if_scheduler, start
+from txl.source import package_digest
 from txl.storage import Run, open_run, stage_data
+from txl.training.opening import RULE, full_list, opening_lines
 from txl.training.origin import Origin, find_origin, own_corpus, share_checkpoint
-from txl.training.plan import RULE, describe
+from txl.training.provenance import record_start
 from txl.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -41,72 +44,65 @@ class Outcome:
     test: Evaluation | None = None
 
 
-def train(config: Config, callbacks: Sequence[Callback] = ()) -> Outcome:
+class Ending(Enum):
+    """Why the steps stopped."""
+
+    MAX_STEP = auto()
+    STOP_STEP = auto()  # or a user's callback asked
+    ALARM = auto()  # a signal, or max_minutes
+
+
+@dataclass(frozen=True)
+class Session:
+    """One start of a run, on one rank."""
+
+    origin: Origin
+    runtime: Runtime
+    run: Run | None  # only rank 0 holds the folder
+    alarm: Alarm
+    scratch: Path
+    quiet: bool
+
+
+def train(
+    config: Config, callbacks: Sequence[Callback] = (), *, preset: str | None = None, quiet: bool = False
+) -> Outcome:
+    """`preset` is what the opening lines compare the settings with."""
+    with console(quiet), ExitStack() as stack:
+        session = _open(config, stack, quiet)
+        if outcome := _already_done(session):
+            return outcome
+        trainer = _build_trainer(session)
+        record = _begin(session, trainer, stack, preset)
+        config = trainer.config
+        evaluator = Evaluator(trainer.model, validation_span(config), config.eval_batch_size, session.runtime)
+        ending = _fit(session, trainer, evaluator, record, callbacks)
+        step = trainer.progress.step
+        if ending is Ending.MAX_STEP and (test := _test(session, trainer, evaluator, record)):
+            return Outcome(0, step, test)
+        logger.info("Saved at step %d in %s.\n%s", step, redact(config.train_url), _how_to_go_on(config, step))
+        return Outcome(0 if ending is Ending.STOP_STEP else SAVED_BUT_UNFINISHED, step)
+
+
+def _open(config: Config, stack: ExitStack, quiet: bool) -> Session:
     began = time.monotonic()
     serve_if_scheduler()
-    with console(), ExitStack() as stack:
-        config = stage_data(config)
-        corpus = own_corpus(config)  # before the ranks meet, so that none waits in a collective for it
-        alarm = stack.enter_context(Alarm(config, began))
-        runtime = start(config)
-        # Entered after the alarm, so that the deadline covers the last uploads.
-        run = stack.enter_context(open_run(config.train_url)) if runtime.ranks.rank == 0 else None
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="txl-")))
-        origin = find_origin(config, corpus, run, runtime.ranks, scratch)
-        config = origin.config
-        if outcome := _already_done(origin, run, runtime):
-            return outcome
-
-        trainer = _build_trainer(origin, runtime)
-        runtime.ranks.barrier()  # all have read the checkpoint, which may be pruned from here on
-        if run is not None:
-            run.begin(config, origin.step)
-        record = stack.enter_context(journal(run, origin.step, config.tensorboard))
-        _announce(origin, runtime)
-
-        evaluator = Evaluator(trainer.model, validation_span(config), config.eval_batch_size, runtime)
-        validate = Validate(trainer, evaluator, origin.corpus, record, alarm.ringing)
-        save = Save(trainer, origin.corpus.vocabulary, run)
-        stop = Stop(trainer, alarm, save, polls_are_free=runtime.device == "CPU" and runtime.ranks.size == 1)
-        log = Log(trainer, origin.corpus.vocabulary.metric, record)
-        profile = [Profile(run.path / "profile")] if config.profile and run is not None else []
-
-        validate.run_if_due()
-        save.save()
-        last_step = min(config.max_step, config.stop_step or config.max_step)
-        if origin.step < last_step and not validate.due:
-            logger.info("Compiling the training step" if config.mode == "graph" else "Running step by step")
-            trainer.fit(last_step, [*profile, log, validate, save, *callbacks, stop])
-            save.save()
-
-        step = trainer.progress.step
-        if step == config.max_step and not validate.due:
-            best = share_checkpoint(run.best() if run else None, runtime.ranks, scratch)
-            assert best is not None
-            trainer.model.weights.load(best.weights())
-            if test := _test(evaluator, origin.corpus, step, best.step, record, alarm):
-                return Outcome(0, step, test)
-        unfinished = validate.due or step == config.max_step or (stop.rang and step < last_step)
-        logger.info("Saved at step %d in %s. %s", step, redact(config.train_url), _how_to_go_on(config, step))
-        return Outcome(SAVED_BUT_UNFINISHED if unfinished else 0, step)
+    package_digest()  # it reads and keeps our source, before any wait in which that could change
+    config = stage_data(config)
+    corpus = own_corpus(config)  # before the ranks meet, so that none waits in a collective for it
+    alarm = stack.enter_context(Alarm(config, began))
+    runtime = start(config)
+    # Entered after the alarm, so that the deadline covers the last uploads.
+    run = stack.enter_context(open_run(config.train_url)) if runtime.ranks.rank == 0 else None
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="txl-")))
+    return Session(find_origin(config, corpus, run, runtime.ranks, scratch, stack), runtime, run, alarm, scratch, quiet)
 
 
-def _build_trainer(origin: Origin, runtime: Runtime) -> Trainer:
-    """Every rank starts from the same weights, as all read one checkpoint or draw from one seed."""
-    config, corpus, resumed = origin.config, origin.corpus, origin.resumed
-    model = build_model(config, len(corpus.vocabulary), runtime, origin.weights(), origin.step)
-    progress = Progress(**resumed.progress) if resumed else Progress(corpus=corpus.fingerprint)
-    trainer = Trainer(model, config, runtime, Feed(config, corpus, runtime.ranks.size), progress)
-    if resumed:
-        trainer.restore(resumed.state())
-    return trainer
-
-
-def _already_done(origin: Origin, run: Run | None, runtime: Runtime) -> Outcome | None:
-    config, step = origin.config, origin.step
+def _already_done(session: Session) -> Outcome | None:
+    config, step, run = session.origin.config, session.origin.step, session.run
     if step == config.max_step:
         rows = [row for row in run.rows() if (row["event"], row["step"]) == ("test", step)] if run else []
-        if row := runtime.ranks.share(rows[-1] if rows else None):
+        if row := session.runtime.ranks.share(rows[-1] if rows else None):
             logger.info("The run in %s is finished. A larger --max_step extends it.", redact(config.train_url))
             test = Evaluation.from_dict(row)
             _report(test, row["best_step"])
@@ -117,11 +113,32 @@ def _already_done(origin: Origin, run: Run | None, runtime: Runtime) -> Outcome 
     return None
 
 
-def _announce(origin: Origin, runtime: Runtime) -> None:
-    config = origin.config
-    logger.info("%s", describe(config, len(origin.corpus.vocabulary)))
-    per_card = -(-config.batch_size // runtime.ranks.size)
-    logger.info("Device: %s; batch_size %d in all, up to %d a rank", runtime.describe(), config.batch_size, per_card)
+def _build_trainer(session: Session) -> Trainer:
+    """Every rank starts from the same weights, as all read one checkpoint or draw from one seed."""
+    origin, runtime = session.origin, session.runtime
+    config, corpus, resumed = origin.config, origin.corpus, origin.resumed
+    tokens = len(corpus.epoch(config.seed, 0))
+    check_training_fits(config, len(corpus.vocabulary), tokens, device=runtime.device, ranks=runtime.ranks.size)
+    model = build_model(config, len(corpus.vocabulary), runtime, origin.weights(), origin.step)
+    progress = Progress(**resumed.progress) if resumed else Progress(corpus=corpus.fingerprint)
+    trainer = Trainer(model, config, runtime, Feed(config, corpus, runtime.ranks.size), progress)
+    if resumed:
+        report_changed_source(resumed, model)
+        trainer.restore(resumed.state())
+    return trainer
+
+
+def _begin(session: Session, trainer: Trainer, stack: ExitStack, preset: str | None) -> Record:
+    """Make the folder this start's, and say what is about to run."""
+    origin, runtime, run, config = session.origin, session.runtime, session.run, trainer.config
+    runtime.ranks.barrier()  # all have read the checkpoint, which may be pruned from here on
+    if run is not None:
+        record_start(run.path, config, origin.step, trainer.model, runtime)
+        run.begin(config, origin.step)
+        with run.log_path.open("a", encoding="utf-8") as log:
+            print(full_list(config, len(origin.corpus.vocabulary)), file=log)
+    record = stack.enter_context(journal(run, origin.step, config.tensorboard, trainer.model.statistics))
+    logger.info("%s", opening_lines(config, preset, trainer.model, origin.corpus, runtime))
     if origin.resumed:
         logger.info("Resuming from step %d", origin.step)
         if (earlier := origin.resumed.config.max_step) < config.max_step:
@@ -129,22 +146,49 @@ def _announce(origin: Origin, runtime: Runtime) -> None:
                 config.scheduler == "cosine"
             )
             logger.warning("The run is extended from max_step %d to %d.%s", earlier, config.max_step, stretched)
+    return record
 
 
-def _test(
-    evaluator: Evaluator, corpus: Corpus, step: int, best_step: int, record: Record, alarm: Alarm
-) -> Evaluation | None:
+def _fit(
+    session: Session, trainer: Trainer, evaluator: Evaluator, record: Record, callbacks: Sequence[Callback]
+) -> Ending:
+    """Take the steps that remain, and save."""
+    config, corpus, run, alarm = trainer.config, session.origin.corpus, session.run, session.alarm
+    save = Save(trainer, corpus.vocabulary, run)
+    validate = Validate(trainer, evaluator, corpus, record, alarm.ringing, save.save)
+    stop = Stop(trainer, alarm, save, on_card=session.runtime.device != "CPU")
+    log = Log(trainer, corpus.vocabulary.metric, record, bar=not session.quiet)
+    profile = [Profile(run.path / "profile")] if config.profile and run is not None else []
+
+    validate.run_if_due()  # a stop may have cut the last start's short
+    save.save()
+    last_step = min(config.max_step, config.stop_step or config.max_step)
+    if trainer.progress.step < last_step and not validate.due:
+        logger.info("Compiling the training step" if config.mode == "graph" else "Running step by step")
+        trainer.fit(last_step, [*profile, log, validate, save, *callbacks, stop, log.restart_clock])
+        save.save()
+    if validate.due or (stop.rang and trainer.progress.step < last_step):
+        return Ending.ALARM
+    return Ending.MAX_STEP if trainer.progress.step == config.max_step else Ending.STOP_STEP
+
+
+def _test(session: Session, trainer: Trainer, evaluator: Evaluator, record: Record) -> Evaluation | None:
+    """Of the best checkpoint. None if the alarm cuts it short."""
+    run = session.run
+    best = share_checkpoint(run.best() if run else None, session.runtime.ranks, session.scratch)
+    assert best is not None
+    trainer.model.weights.load(best.weights())
     try:
-        test = evaluator.evaluate(corpus, "test", must_stop=alarm.ringing)
+        test = evaluator.evaluate(session.origin.corpus, "test", must_stop=session.alarm.ringing)
     except AbandonedError:
         return None
-    record({"event": "test", "step": step, "best_step": best_step, **test.to_dict()})
-    _report(test, best_step)
+    record({"event": "test", **trainer.so_far(), "best_step": best.step, **test.to_dict()})
+    _report(test, best.step)
     return test
 
 
 def _report(test: Evaluation, best_step: int) -> None:
-    conditions = f"| Test of the best checkpoint, step {best_step} | {test.conditions()}"
+    conditions = score_lines([f"Test of the best checkpoint, step {best_step}", *test.conditions()])
     logger.info("%s", "\n".join([RULE, conditions, f"| End of training | {test.result()}", RULE]))
 
 

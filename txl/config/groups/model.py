@@ -10,6 +10,15 @@ from txl.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClassSettings:
+    """Your own model"""
+
+    model: str | None = setting(
+        None, "FILE.py:Class, a subclass of txl.MemTransformerLM; unset: the stock one", free=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     """Model"""
 
@@ -48,15 +57,19 @@ class ConventionSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ContextSettings:
-    """Segments and memory"""
-
-    batch_size: int = setting(60, "streams in a step, over all cards", least=1)
+class LengthSettings:
     tgt_len: int = setting(70, "tokens of each stream in a step", least=1)
     mem_len: int = setting(0, "earlier positions that each layer remembers", least=0)
     ext_len: int = setting(0, "earlier tokens fed again, without loss", least=0)
     same_length: bool = setting(False, "every token attends to exactly mem_len positions")
     clamp_len: int = setting(-1, "longer distances count as this one; -1: no limit", least=-1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextSettings(LengthSettings):
+    """Segments and memory"""
+
+    batch_size: int = setting(60, "streams in a step, over all cards", least=1)
     varlen: bool = setting(False, "draw each training segment's length around tgt_len")
 
 

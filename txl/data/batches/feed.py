@@ -89,6 +89,17 @@ class Feed:
         return cut_segment(self._epoch[1], pick(self.streams, numbers), self.span, place.position, place.length)
 
 
+def tokens_in_run(config: Config, size: int) -> tuple[int, float]:
+    """The tokens that a whole run trains on, and its epochs, if the training split has `size` ids."""
+    targets = training_streams(size, config.batch_size)[0].targets
+    if config.varlen:  # whose segments are a fortieth shorter, on average
+        read = int(config.max_step * config.tgt_len * 0.975)
+    else:
+        place = Timetable(targets, config.tgt_len).place(config.max_step)
+        read = place.epoch * targets + place.position
+    return read * config.batch_size, read / targets
+
+
 class _Rows:
     def __init__(self, feed: Feed, steps: range) -> None:
         self.feed, self.steps = feed, steps

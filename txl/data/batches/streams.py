@@ -29,6 +29,7 @@ class Stream(NamedTuple):
         return max(0, self.stop - self.start - 1)
 
 
+LAST_POSITION = 2**30  # later ones count as this, to stay within int32
 SPARE = Stream(0, 0)  # fills a batch to its fixed size; it has no targets
 
 
@@ -57,8 +58,7 @@ def cut_segment(ids: Readable, streams: Sequence[Stream], span: Span, position: 
             text = ids[first - context : first + real + 1]
             tokens_BQ[row, span.ext_len - context : span.ext_len + real] = text[:-1]
             targets_BT[row, :real] = text[context + 1 :]
-    # The model only compares the position with its lengths, so the cap loses nothing and keeps it in int32.
-    position_B = np.full(len(streams), min(position, span.mem_len + span.window), np.int32)
+    position_B = np.full(len(streams), min(position, LAST_POSITION), np.int32)
     return Segment(tokens_BQ, targets_BT, position_B, length_B)
 
 

@@ -1,0 +1,36 @@
+"""Stand-ins that a device, or a release of MindSpore, needs."""
+
+import numpy as np
+from mindspore import Tensor, ops
+
+from txl.fast.stock import Stock
+from txl.model.basics import LayerNorm
+from txl.model.dropout import Dropout
+
+
+class CardDropout(Dropout):
+    """MindSpore's own dropout, since masks from the host would be slow. A resumed run draws other masks."""
+
+    @staticmethod
+    def fits(cell: Dropout, stock: Stock) -> bool:
+        return cell.rate > 0
+
+    def prepare(self, seed: int) -> None:
+        self.stateful = ops.Dropout(1.0 - self.rate, max(1, seed), max(1, self.site))  # 0 would seed from the clock
+
+    def dropped(self, x: Tensor, keys_B: Tensor) -> Tensor:
+        return self.stateful(x)[0]
+
+
+class SpelledOutLayerNorm(LayerNorm):
+    """PyNative in MindSpore 2.7 frees an input that takes no gradient, as memory, before the gain's gradient reads it."""
+
+    @staticmethod
+    def fits(cell: LayerNorm, stock: Stock) -> bool:
+        return stock.model.architecture.pre_lnorm
+
+    def prepare(self) -> None:
+        self.ones, self.zeros = (Tensor(fill(self.gain.shape, np.float32)) for fill in (np.ones, np.zeros))
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.LayerNorm(-1, -1, self.epsilon)(x, self.ones, self.zeros)[0] * self.gain + self.bias

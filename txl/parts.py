@@ -1,0 +1,49 @@
+"""The public parts of the model, to subclass or to build with. See docs/changing.md."""
+
+# ruff: noqa: E402
+
+from txl.runtime import quiet_framework
+
+quiet_framework()  # before MindSpore is imported
+
+from txl.config import Span
+from txl.config.setting import setting
+from txl.model.architecture import Architecture
+from txl.model.attention import Attend, Attention, merge_heads, split_heads
+from txl.model.basics import LayerNorm, Linear, Part, Product, weight
+from txl.model.dropout import Dropout
+from txl.model.embedding import AdaptiveEmbedding
+from txl.model.memory import Memory, moved_on
+from txl.model.positions import Positions, SinusoidRelative, by_key
+from txl.model.softmax import AdaptiveSoftmax
+from txl.model.transformer import FeedForward, Layer, Residual
+from txl.model.view import View
+from txl.training.optimizers import Optimizer
+
+__all__ = [
+    "AdaptiveEmbedding",
+    "AdaptiveSoftmax",
+    "Architecture",
+    "Attend",
+    "Attention",
+    "Dropout",
+    "FeedForward",
+    "Layer",
+    "LayerNorm",
+    "Linear",
+    "Memory",
+    "Optimizer",
+    "Part",
+    "Positions",
+    "Product",
+    "Residual",
+    "SinusoidRelative",
+    "Span",
+    "View",
+    "by_key",
+    "merge_heads",
+    "moved_on",
+    "setting",
+    "split_heads",
+    "weight",
+]
