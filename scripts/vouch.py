@@ -17,10 +17,13 @@ def present_parts() -> dict[str, dict[str, str]]:
     import txl.model
     from txl.model.basics import Part
     from txl.source import members_of
+    from txl.training.optimizers import Adam, Muon, Optimizer
 
     modules = [importlib.import_module(found.name) for found in pkgutil.iter_modules(txl.model.__path__, "txl.model.")]
     members = {value for module in modules for value in vars(module).values() if isinstance(value, type)}
-    return {cls.__name__: members_of(cls) for cls in members if issubclass(cls, Part)}
+    return {
+        cls.__name__: members_of(cls) for cls in [*(c for c in members if issubclass(c, Part)), Optimizer, Adam, Muon]
+    }
 
 
 if __name__ == "__main__":
@@ -29,9 +32,8 @@ if __name__ == "__main__":
 
     before = VOUCHED.read_text()
     VOUCHED.write_text(json.dumps(parts, indent=1, sort_keys=True) + "\n")
-    if status := subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "tests/model", "tests/kernels"]
-    ).returncode:
+    tests = ["tests/model", "tests/kernels", "tests/training/test_update.py"]
+    if status := subprocess.run([sys.executable, "-m", "pytest", "-q", "-x", *tests]).returncode:
         VOUCHED.write_text(before)
         print("A fast path no longer equals the plain model, so nothing is vouched for.", file=sys.stderr)
     sys.exit(status)

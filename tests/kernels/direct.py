@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 
+from tests.training.rules import muon_step
 from txl.kernels.library import load
 
 SITE = 1234567891
@@ -189,10 +190,24 @@ def check_update(run, rng):
     weight = weight * (1 - 0.1 * decay) - 0.1 * mean / (1 - 0.9**updates) / (
         np.sqrt(square / (1 - 0.999**updates)) + 1e-2
     )
-    run("Adam", [*state, gradient * np.nan, np.array([0.5, 0.1, updates, 0], np.float32), fixed], (1,))  # skipped
-    run("Adam", [*state, gradient, np.array([0.5, 0.1, updates, 1], np.float32), fixed], (1,))
+    for applies, given in enumerate((gradient * np.nan, gradient)):
+        run("Adam", [np.array([0.5, 0.1, updates, applies], np.float32), fixed, state[0], given, *state[1:]], (1,))
     for actual, expected in zip(state, (weight, mean, square), strict=True):
         close(actual, expected)
+
+
+def check_muon(run, rng):
+    shapes = [pick(rng, (1, 2), (1, 7, 48, 150), (3, 16, 81, 140)) for _ in range(2)]
+    arrays, expected = [floats(rng, *[shape] * 3) for shape in shapes], []
+    for weight, gradient, momentum in arrays:
+        momentum = 0.9 * momentum + 0.1 * 0.5 * gradient.astype(np.float64)
+        expected += [muon_step(weight, 0.1 * 0.5 * gradient + 0.9 * momentum, 0.1, 0.2), momentum]
+    fixed = np.array([0.9, 0.2, 3.4445, -4.7750, 2.0315])
+    for applies in (0, 1):
+        run("Muon", [np.array([0.5, 0.1, 1, applies], np.float32), fixed, *arrays[0], *arrays[1]], (1,))
+    for actual, wanted in zip([*arrays[0][::2], *arrays[1][::2]], expected, strict=True):
+        close(actual, wanted)
+        run.digest.update(actual.tobytes())
 
 
 CHECKS = [check for name, check in list(globals().items()) if name.startswith("check_") and name != "check_gradients"]

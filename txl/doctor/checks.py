@@ -22,7 +22,6 @@ from txl.model.reference import reference_losses
 from txl.model.architecture import model_arguments
 from txl.runtime import Runtime
 from txl.storage import Checkpoint, write_checkpoint
-from txl.training.optimizers import BETA1
 from txl.training.trainer import Trainer
 
 Verdict = tuple[bool, str]
@@ -67,7 +66,9 @@ class SelfTest:
         weights, tokens = _copied(trainer.model.weights.state()), _first_tokens(trainer)
         _train(trainer, 1)
         state = trainer.state()
-        gradient = {name: state[f"optimizer.mean.{name}"].astype(np.float64) / (1 - BETA1) for name in weights}
+        gradient = {
+            name: state[f"optimizer.mean.{name}"].astype(np.float64) / (1 - self.config.beta1) for name in weights
+        }
         norm = np.sqrt(sum(np.square(part).sum() for part in gradient.values()))
 
         def loss_at(distance: float) -> float:

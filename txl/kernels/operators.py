@@ -130,15 +130,3 @@ def cached_attention(library: Path) -> ops.Custom:
 def fill_cache(library: Path) -> ops.Custom:
     """(kv_2F, r_PF, keys, values, positions) -> [0], having filled the last three in place"""
     return kernel(library, "FillCache", lambda *_: [1]).add_prim_attr("side_effect_mem", True)
-
-
-def sum_of_squares(library: Path) -> ops.Custom:
-    """x -> [sum(x ** 2)]"""
-    return kernel(library, "SumOfSquares", lambda x: [1])
-
-
-def adam(library: Path) -> ops.Custom:
-    """(weight, mean, square, gradient, [gradient's factor, rate, updates with this one, 0 to skip it],
-    constants(beta1, beta2, epsilon, L2 penalty, decoupled decay)) -> [0], having updated the first three in place
-    """
-    return kernel(library, "Adam", lambda *_: [1]).add_prim_attr("side_effect_mem", True)

@@ -1,170 +1,199 @@
 """The update rules, with PyTorch's constants: MindSpore's optimizers place epsilon and start their sums otherwise."""
 
+import math
 from collections.abc import Sequence
-from pathlib import Path
 
 import mindspore as ms
-import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore import Parameter, Tensor, nn, ops
 
 from txl.config import Config
-from txl.kernels import operators
 from txl.model.weights import Piece
+from txl.training.prebuilt import Assign
 
 Gradients = tuple[Tensor, ...]
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+State = tuple[Tensor, ...]  # one weight's slots
+Signals = tuple[Tensor, Tensor, Tensor, Tensor]  # the gradients' factor, the rate, the count, and whether to apply
+
+EPSILON = 1e-8
+NEWTON_SCHULZ, NEWTON_SCHULZ_ROUNDS = (3.4445, -4.7750, 2.0315), 5
 
 
 class Optimizer(nn.Cell):
-    """Updates `weights`: one Parameter for each of the model's pieces, whole or this rank's shard of it."""
+    """An update rule. A subclass names its `slots` and writes `construct`.
 
-    skips_by_itself = False  # otherwise it must be called only for a step that applies
+    txl sums, unscales and clips the gradients, skips a step that overflowed, and saves, restores and shards the slots.
+    `self.decay` is `weight_decay`, or 0 where the weights are biases or gains.
+    """
 
-    def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter]) -> None:
+    slots: tuple[str, ...] = ()  # what is kept for each weight: tensors of its shape, which start at 0
+    elementwise = False  # true if no value's update depends on another value, so that many weights may come as one
+
+    def __init__(self, config: Config, decay: float) -> None:
         super().__init__(auto_prefix=False)
-        self.weights = ParameterTuple(weights)
-        self.decays = tuple(config.weight_decay if piece.role in ("weight", "projection") else 0.0 for piece in pieces)
-        self.updates = Parameter(Tensor(0, ms.int32), name="optimizer.updates", requires_grad=False)
-        self.slots: dict[str, ParameterTuple] = {}
+        self.decay = decay
+        self.assign: Assign = ops.Assign()
 
-    def slot(self, name: str) -> ParameterTuple:
-        """A number kept for each weight, starting at 0. Checkpoints store it under `name`."""
-        self.slots[name] = ParameterTuple(
-            Parameter(Tensor(np.zeros(weight.shape, np.float32)), name=f"{name}.{weight.name}", requires_grad=False)
-            for weight in self.weights
-        )
-        return self.slots[name]
-
-    def construct(self, gradients: Gradients, factor: Tensor, rate: Tensor, applies: Tensor) -> Tensor:
-        """One update from `factor` times the gradients."""
-        updates = self.count(applies)
-        self.apply_all(tuple([gradient * factor for gradient in gradients]), rate, updates)
-        return updates
-
-    def count(self, applies: Tensor) -> Tensor:
-        updates = self.updates + ops.cast(applies, ms.int32)
-        ops.assign(self.updates, updates)
-        return ops.cast(updates, ms.float32)
-
-    def apply_all(self, gradients: Gradients, rate: Tensor, updates: Tensor) -> bool:
+    def construct(
+        self, weight: Tensor, gradient: Tensor, state: State, rate: Tensor, count: Tensor
+    ) -> tuple[Tensor, State]:
+        """The new weight and its new slots. `count` is 1 in the first update."""
         raise NotImplementedError
 
-    def with_l2(self, n: int, gradient: Tensor) -> Tensor:
-        return gradient + self.decays[n] * self.weights[n] if self.decays[n] else gradient
+    # What follows is for txl's own rules and their fast paths.
+
+    takes_stacks = False  # `construct` gets units stacked along a first axis
+
+    def unit(self, piece: Piece, pieces: Sequence[Piece]) -> tuple[int, ...]:
+        """The shape of what the rule must see whole."""
+        return () if self.elementwise else tuple(piece.parameter.shape)
+
+    def advance(self, weight: Tensor, gradient: Tensor, state: State, signals: Signals) -> Tensor:
+        """Update the slots and return the new weight. A branch here would make the host wait for the card."""
+        factor, rate, count, applies = signals
+        new_weight, new_state = self.construct(weight, gradient * factor, state, rate, count)
+        everywhere = ops.broadcast_to(applies, weight.shape)  # some of Select's GPU kernels do not broadcast
+        new_weight = ops.Select()(everywhere, new_weight, weight)
+        for n in range(len(state)):
+            self.assign(state[n], ops.Select()(everywhere, ops.depend(new_state[n], new_weight), state[n]))
+        return new_weight
+
+    def advance_in_place(
+        self, weights: tuple[Parameter, ...], gradients: Gradients, states: tuple[State, ...], signals: Signals
+    ) -> Tensor:
+        for n in range(len(weights)):
+            self.assign(weights[n], self.advance(weights[n], gradients[n], states[n], signals))
+        return signals[2]
+
+    def with_decay(self, direction: Tensor, weight: Tensor) -> Tensor:
+        return direction + self.decay * weight if self.decay else direction
 
 
 class Adam(Optimizer):
     """Adam, and AdamW, whose decay bypasses the moments (Loshchilov and Hutter, 2019)."""
 
-    skips_by_itself = True  # a branch in the graph would make the host wait for the card in every step
+    slots, elementwise = ("mean", "square"), True
 
-    def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter]) -> None:
-        super().__init__(config, pieces, weights)
-        self.decoupled = config.optim == "adamw"
-        self.mean, self.square = self.slot("mean"), self.slot("square")
-        self.beta1, self.beta2 = Tensor(BETA1, ms.float32), Tensor(BETA2, ms.float32)
-        self.adam = ops.Adam()
+    def __init__(self, config: Config, decay: float) -> None:
+        super().__init__(config, decay)
+        self.decoupled = config.optim != "adam"
+        self.beta1, self.beta2 = Tensor(config.beta1, ms.float32), Tensor(config.beta2, ms.float32)
 
-    def construct(self, gradients: Gradients, factor: Tensor, rate: Tensor, applies: Tensor) -> Tensor:
-        updates, skips = ops.maximum(self.count(applies), 1.0), ops.logical_not(applies)
-        power1, power2 = ops.pow(self.beta1, updates), ops.pow(self.beta2, updates)
-        epsilon = EPSILON * ops.sqrt(1 - power2)  # the operator adds it before the bias correction
-        # With betas of 1, a rate of 0 and a finite gradient, the operator changes nothing.
-        skipped = ops.cast(skips, ms.float32)
-        beta1, beta2, rate = ops.maximum(self.beta1, skipped), ops.maximum(self.beta2, skipped), rate * (1 - skipped)
-        for n in range(len(gradients)):
-            weight, gradient = self.weights[n], ops.masked_fill(gradients[n] * factor, skips, 0.0)
-            if not self.decoupled:
-                gradient = self.with_l2(n, gradient)
-            elif self.decays[n]:
-                ops.assign(weight, weight * (1 - rate * self.decays[n]))
-            self.adam(weight, self.mean[n], self.square[n], power1, power2, rate, beta1, beta2, epsilon, gradient)
-        return updates
+    def construct(
+        self, weight: Tensor, gradient: Tensor, state: State, rate: Tensor, count: Tensor
+    ) -> tuple[Tensor, State]:
+        if not self.decoupled:
+            gradient = self.with_decay(gradient, weight)
+        elif self.decay:
+            weight = weight * (1 - rate * self.decay)
+        direction, state = self.direction(gradient, state, count, EPSILON)
+        return weight - rate * direction, state
+
+    def direction(self, gradient: Tensor, state: State, count: Tensor, epsilon: float) -> tuple[Tensor, State]:
+        mean = self.beta1 * state[0] + (1 - self.beta1) * gradient
+        square = self.beta2 * state[1] + (1 - self.beta2) * (gradient * gradient)
+        correction1, correction2 = 1 - ops.pow(self.beta1, count), 1 - ops.pow(self.beta2, count)
+        return mean / correction1 / (ops.sqrt(square / correction2) + epsilon), (mean, square)
 
 
-class FusedAdam(Adam):
-    """`Adam` as a C++ kernel, which also scales the gradient and skips a bad step, in one pass over each weight."""
+class Lamb(Adam):
+    """Adam's direction, rescaled to each stored tensor's own norm (You et al., 2020). A row holds one tensor."""
 
-    def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter], kernels: Path) -> None:
-        super().__init__(config, pieces, weights)
-        self.fused = operators.adam(kernels)
-        decays = [(0, decay) if self.decoupled else (decay, 0) for decay in self.decays]
-        self.constants = tuple(operators.constants(BETA1, BETA2, EPSILON, *pair) for pair in decays)
+    elementwise, takes_stacks = False, True
 
-    def construct(self, gradients: Gradients, factor: Tensor, rate: Tensor, applies: Tensor) -> Tensor:
-        updates = self.count(applies)
-        step = ops.stack((factor, rate, updates, ops.cast(applies, ms.float32)))
-        for n in range(len(gradients)):
-            self.fused(self.weights[n], self.mean[n], self.square[n], gradients[n], step, self.constants[n])
-        return updates
+    def __init__(self, config: Config, decay: float) -> None:
+        super().__init__(config, decay)
+        self.largest_norm = config.lamb_max_norm
+        self.sum_over_ranks: nn.Cell | None = None  # set where each rank holds a part of every row
 
+    def unit(self, piece: Piece, pieces: Sequence[Piece]) -> tuple[int, ...]:
+        return (sum(int(other.parameter.size) for other in pieces if other.name == piece.name),)
 
-class Lamb(Optimizer):
-    """Adam's direction, rescaled to each stored tensor's own norm (You et al., 2020)."""
-
-    def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter]) -> None:
-        super().__init__(config, pieces, weights)
-        self.mean, self.square = self.slot("mean"), self.slot("square")
-        self.beta1, self.beta2 = Tensor(BETA1, ms.float32), Tensor(BETA2, ms.float32)
-        names = list(dict.fromkeys(piece.name for piece in pieces))
-        self.tensor_count = len(names)
-        self.tensor_of = Tensor(np.array([names.index(piece.name) for piece in pieces], np.int32))
-        sharded = weights[0] is not pieces[0].parameter
-        self.sum_over_ranks = ops.AllReduce() if sharded else None
-
-    def apply_all(self, gradients: Gradients, rate: Tensor, updates: Tensor) -> bool:
-        correction1, correction2 = 1 - ops.pow(self.beta1, updates), 1 - ops.pow(self.beta2, updates)
-        directions, squares = [], []
-        for n in range(len(gradients)):
-            mean = self.beta1 * self.mean[n] + (1 - self.beta1) * gradients[n]
-            square = self.beta2 * self.square[n] + (1 - self.beta2) * ops.square(gradients[n])
-            ops.assign(self.mean[n], mean)
-            ops.assign(self.square[n], square)
-            directions.append(self.with_l2(n, mean / correction1 / (ops.sqrt(square / correction2) + 1e-6)))
-            squares.append(ops.stack((ops.square(self.weights[n]).sum(), ops.square(directions[n]).sum())))
-        by_tensor = ops.unsorted_segment_sum(ops.stack(squares), self.tensor_of, self.tensor_count)
+    def construct(
+        self, weight: Tensor, gradient: Tensor, state: State, rate: Tensor, count: Tensor
+    ) -> tuple[Tensor, State]:
+        direction, state = self.direction(gradient, state, count, 1e-6)
+        direction = self.with_decay(direction, weight)
+        squares = ops.cat((squares_of(weight, (1,)), squares_of(direction, (1,))))
         if self.sum_over_ranks is not None:
-            by_tensor = self.sum_over_ranks(by_tensor)
-        norms = ops.sqrt(ops.gather(by_tensor, self.tensor_of, 0))
-        measurable = ops.minimum(norms[:, 0], norms[:, 1]) > 0
-        trust = ops.select(measurable, norms[:, 0] / ops.maximum(norms[:, 1], 1e-30), ops.ones_like(norms[:, 0]))
-        for n in range(len(gradients)):
-            ops.assign(self.weights[n], self.weights[n] - rate * trust[n] * directions[n])
-        return True
+            squares = self.sum_over_ranks(squares)
+        weight_norm, direction_norm = ops.Split(0, 2)(ops.sqrt(squares))
+        if self.largest_norm:
+            weight_norm = ops.minimum(weight_norm, self.largest_norm)
+        measurable = ops.minimum(weight_norm, direction_norm) > 0
+        trust = ops.Select()(measurable, weight_norm / ops.maximum(direction_norm, 1e-30), ops.ones_like(weight_norm))
+        return weight - rate * trust * direction, state
 
 
 class Sgd(Optimizer):
-    def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter]) -> None:
-        super().__init__(config, pieces, weights)
-        self.momentum = config.mom
-        self.velocity = self.slot("velocity") if config.mom else None
+    elementwise = True
 
-    def apply_all(self, gradients: Gradients, rate: Tensor, updates: Tensor) -> bool:
-        for n in range(len(gradients)):
-            direction = self.with_l2(n, gradients[n])
-            if self.velocity is not None:
-                direction = self.momentum * self.velocity[n] + direction
-                ops.assign(self.velocity[n], direction)
-            ops.assign(self.weights[n], self.weights[n] - rate * direction)
-        return True
+    def __init__(self, config: Config, decay: float) -> None:
+        super().__init__(config, decay)
+        self.momentum = config.mom
+        self.slots = ("velocity",) if config.mom else ()
+
+    def construct(
+        self, weight: Tensor, gradient: Tensor, state: State, rate: Tensor, count: Tensor
+    ) -> tuple[Tensor, State]:
+        direction = self.with_decay(gradient, weight)
+        if not self.momentum:
+            return weight - rate * direction, ()
+        velocity = self.momentum * state[0] + direction
+        return weight - rate * velocity, (velocity,)
 
 
 class Adagrad(Optimizer):
-    def __init__(self, config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter]) -> None:
-        super().__init__(config, pieces, weights)
-        self.square_sum = self.slot("square_sum")
+    slots, elementwise = ("square_sum",), True
 
-    def apply_all(self, gradients: Gradients, rate: Tensor, updates: Tensor) -> bool:
-        for n in range(len(gradients)):
-            gradient = self.with_l2(n, gradients[n])
-            square_sum = self.square_sum[n] + ops.square(gradient)
-            ops.assign(self.square_sum[n], square_sum)
-            ops.assign(self.weights[n], self.weights[n] - rate * gradient / (ops.sqrt(square_sum) + 1e-10))
-        return True
+    def construct(
+        self, weight: Tensor, gradient: Tensor, state: State, rate: Tensor, count: Tensor
+    ) -> tuple[Tensor, State]:
+        gradient = self.with_decay(gradient, weight)
+        square_sum = state[0] + gradient * gradient
+        return weight - rate * gradient / (ops.sqrt(square_sum) + 1e-10), (square_sum,)
 
 
-def build_optimizer(
-    config: Config, pieces: Sequence[Piece], weights: Sequence[Parameter], kernels: Path | None
-) -> Optimizer:
-    rule = {"adam": Adam, "adamw": Adam, "lamb": Lamb, "sgd": Sgd, "adagrad": Adagrad}[config.optim]
-    return FusedAdam(config, pieces, weights, kernels) if kernels and rule is Adam else rule(config, pieces, weights)
+class Muon(Optimizer):
+    """Nesterov momentum with its singular values brought near 1 (Jordan et al., 2024), for [matrix, out, in]."""
+
+    slots, takes_stacks = ("momentum",), True
+
+    def __init__(self, config: Config, decay: float) -> None:
+        super().__init__(config, decay)
+        self.momentum = config.muon_momentum
+        self.product, self.gram = ops.BatchMatMul(), ops.BatchMatMul(transpose_b=True)
+        self.gram_of_columns = ops.BatchMatMul(transpose_a=True)
+
+    def unit(self, piece: Piece, pieces: Sequence[Piece]) -> tuple[int, ...]:
+        rows, columns = piece.parameter.shape
+        return rows // piece.blocks, columns
+
+    def construct(
+        self, weight: Tensor, gradient: Tensor, state: State, rate: Tensor, count: Tensor
+    ) -> tuple[Tensor, State]:
+        share = (1 - self.momentum) * gradient
+        momentum = self.momentum * state[0] + share
+        direction = self.orthogonalised(share + self.momentum * momentum)
+        if self.decay:
+            weight = weight * (1 - rate * self.decay)
+        return weight - rate * _stretch(weight.shape) * direction, (momentum,)
+
+    def orthogonalised(self, x: Tensor) -> Tensor:
+        """A tall matrix is multiplied from the right, which equals working on its transpose."""
+        a, b, c = NEWTON_SCHULZ
+        tall = x.shape[1] > x.shape[2]
+        x = x / (ops.sqrt(squares_of(x, (1, 2))) + 1e-7)
+        for _ in range(NEWTON_SCHULZ_ROUNDS):
+            gram = self.gram_of_columns(x, x) if tall else self.gram(x, x)
+            polynomial = b * gram + c * self.product(gram, gram)
+            x = a * x + (self.product(x, polynomial) if tall else self.product(polynomial, x))
+        return x
+
+
+@ops.constexpr
+def _stretch(shape: tuple[int, ...]) -> float:
+    return math.sqrt(max(1, shape[1] / shape[2]))
+
+
+def squares_of(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return ops.ReduceSum(keep_dims=True)(x * x, axes)  # ops.square is far slower on CPU

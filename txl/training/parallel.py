@@ -1,12 +1,15 @@
-"""What ranks exchange inside the step: one fused all-reduce, and with shard_optimizer one all-gather."""
+"""Summing over ranks inside the step."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
-import numpy as np
-from mindspore import Parameter, ParameterTuple, Tensor, nn, ops
+from mindspore import Tensor, nn, ops
 
-from txl.runtime import Ranks
+from txl.model.weights import Piece
+from txl.runtime import Runtime
+from txl.training.joining import Joining, batches, by_shape
+from txl.training.optimizers import Gradients
+
+BUCKET_VALUES = 1 << 23  # 32 MiB: enough to fill a link, and a small part of a model that needs several cards
 
 
 class SumOverRanks(nn.Cell):
@@ -20,44 +23,55 @@ class SumOverRanks(nn.Cell):
         total = self.all_reduce(ops.cat([tensor.reshape(-1) for tensor in tensors]))
         summed, start = [], 0
         for tensor in tensors:
-            summed.append(ops.slice(total, (start,), (tensor.size,)).reshape(tensor.shape))
+            summed.append(ops.Slice()(total, (start,), (tensor.size,)).reshape(tensor.shape))
             start += tensor.size
         return tuple(summed)
 
 
-class Shards(nn.Cell):
-    """This rank's equal share of each flattened weight. The optimizer sees only these."""
+class AllSum(nn.Cell):
+    """A tensor's sum over ranks. MindSpore 2.10 cannot compile a GPU graph with two AllReduces, so it gets halves."""
 
-    def __init__(self, weights: Sequence[Parameter], ranks: Ranks) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         super().__init__(auto_prefix=False)
-        self.ranks, self.rank, self.count = ranks, ranks.rank, ranks.size
-        self.weights = ParameterTuple(weights)
-        self.shards = ParameterTuple(
-            Parameter(Tensor(self.share_of(weight.asnumpy())), name=f"shard.{weight.name}", requires_grad=False)
-            for weight in weights
-        )
-        self.sizes = tuple(int(shard.size) for shard in self.shards)
-        self.starts = (0, *accumulate(self.sizes))
-        self.padding = Tensor(np.zeros(ranks.size, np.float32))
-        self.all_gather = ops.AllGather()
+        self.ranks = runtime.ranks.size
+        self.all_reduce = ops.AllReduce() if runtime.device != "GPU" else None
+        if self.all_reduce is None:
+            self.reduce_scatter, self.all_gather = ops.ReduceScatter(), ops.AllGather()
 
-    def construct(self, gradients: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        """This rank's share of each gradient."""
-        padded = [ops.cat((gradient.reshape(-1), self.padding)) for gradient in gradients]
-        return tuple([ops.slice(padded[n], (self.rank * self.sizes[n],), (self.sizes[n],)) for n in range(len(padded))])
+    def construct(self, x: Tensor) -> Tensor:
+        if self.all_reduce is not None:
+            return self.all_reduce(x)
+        flat, padding = x.reshape(-1), -x.size % self.ranks
+        total = self.all_gather(self.reduce_scatter(ops.cat((flat, ops.zeros(padding, x.dtype))) if padding else flat))
+        return (ops.Slice()(total, (0,), (x.size,)) if padding else total).reshape(x.shape)
 
-    def publish(self) -> bool:
-        """Rebuild the whole weights from every rank's updated shards."""
-        by_rank = self.all_gather(ops.cat([shard * 1 for shard in self.shards])).reshape(self.count, -1)
-        for n in range(len(self.weights)):
-            flat = ops.slice(by_rank, (0, self.starts[n]), (self.count, self.sizes[n])).reshape(-1)
-            ops.assign(self.weights[n], ops.slice(flat, (0,), (self.weights[n].size,)).reshape(self.weights[n].shape))
-        return True
 
-    def share_of(self, whole: np.ndarray) -> np.ndarray:
-        return np.pad(whole.ravel(), (0, -whole.size % self.count)).reshape(self.count, -1)[self.rank].copy()
+class SumInBuckets(nn.Cell):
+    """Sums the gradients a bucket at a time, so that a card sends the last layers' while it computes the first's."""
 
-    def wholes_of(self, shares: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Undo `share_of` for one array of each weight's shape. Every rank must call this."""
-        by_weight = np.split(self.ranks.gather(np.concatenate(shares)), self.starts[1:-1], axis=1)
-        return [part.ravel()[: w.size].reshape(w.shape) for part, w in zip(by_weight, self.weights, strict=True)]
+    def __init__(self, pieces: Sequence[Piece], runtime: Runtime) -> None:
+        super().__init__(auto_prefix=False)
+        shapes, sizes = [piece.parameter.shape for piece in pieces], [piece.parameter.size for piece in pieces]
+        in_layers = [n for n, piece in enumerate(pieces) if piece.name.startswith("layers.")]
+        # Tables and shared biases are ready only when the backward pass ends.
+        as_ready = [*reversed(in_layers), *sorted(set(range(len(pieces))) - set(in_layers), key=sizes.__getitem__)]
+        self.buckets = tuple(tuple(by_shape(b, shapes)) for b in batches([[n] for n in as_ready], sizes, BUCKET_VALUES))
+        self.joinings = nn.CellList([Joining([[shapes[n] for n in b]], runtime) for b in self.buckets])
+        self.last_of_layers = next(n for n, bucket in enumerate(self.buckets) if in_layers[0] in bucket)
+        order = [n for bucket in self.buckets for n in bucket]
+        self.places = tuple(order.index(n) for n in range(len(order)))
+        self.all_reduce = AllSum(runtime)
+
+    def construct(self, gradients: Gradients, scalars: Tensor) -> tuple[Gradients, Tensor]:
+        """The vector of `scalars` travels in a late bucket."""
+        summed: Gradients = ()
+        for n in range(len(self.buckets)):
+            vector = self.joinings[n](tuple([gradients[place] for place in self.buckets[n]]))
+            if n == self.last_of_layers:
+                both = self.all_reduce(ops.cat((vector, scalars)))
+                scalars = ops.Slice()(both, (vector.size,), (scalars.size,))
+                vector = ops.Slice()(both, (0,), (vector.size,))
+            else:
+                vector = self.all_reduce(vector)
+            summed += self.joinings[n].part(vector)
+        return tuple([summed[place] for place in self.places]), scalars

@@ -6,6 +6,7 @@ from mindspore import Parameter, Tensor, amp, nn, ops
 
 from txl.config import Config
 from txl.runtime import Runtime
+from txl.training.prebuilt import assign_for
 
 FIRST_SCALE, LARGEST_SCALE = 2.0**16, 2.0**24
 CALM_STEPS = 1000  # a dynamic scale doubles after this many steps without overflow
@@ -21,16 +22,17 @@ class LossScale(nn.Cell):
         first = FIRST_SCALE if self.dynamic else config.static_loss_scale or 1.0
         self.factor = Parameter(Tensor(first, ms.float32), name="loss_scale.factor", requires_grad=False)
         self.calm_steps = Parameter(Tensor(0, ms.int32), name="loss_scale.calm_steps", requires_grad=False)
+        self.assign = assign_for(runtime)
 
     def construct(self, finite: Tensor) -> Tensor:
         """Adapt to a step's outcome, and return the next step's scale."""
         if not self.dynamic:
             return self.factor * 1
-        calm_steps = (self.calm_steps + 1) * ops.cast(finite, ms.int32)
-        grown = self.factor * (1 + ops.cast(calm_steps >= CALM_STEPS, ms.float32))
-        factor = ops.select(finite, ops.minimum(grown, LARGEST_SCALE), ops.maximum(self.factor / 2, 1.0))
-        ops.assign(self.factor, factor)
-        ops.assign(self.calm_steps, calm_steps % CALM_STEPS)
+        calm_steps = (self.calm_steps + 1) * ops.Cast()(finite, ms.int32)
+        grown = self.factor * (1 + ops.Cast()(calm_steps >= CALM_STEPS, ms.float32))
+        factor = ops.Select()(finite, ops.minimum(grown, LARGEST_SCALE), ops.maximum(self.factor / 2, 1.0))
+        self.assign(self.factor, factor)
+        self.assign(self.calm_steps, calm_steps % CALM_STEPS)
         return factor
 
 
@@ -50,4 +52,4 @@ class OverflowFlag(nn.Cell):
         return ops.depend(first_input, self.clear_status(ops.depend(self.status, first_input)))
 
     def construct(self, gradients: tuple[Tensor, ...]) -> Tensor:
-        return 1 - ops.cast(amp.all_finite(gradients), ms.float32).reshape(())
+        return 1 - ops.Cast()(amp.all_finite(gradients), ms.float32).reshape(())

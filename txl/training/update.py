@@ -9,11 +9,15 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from txl.config import Config
-from txl.kernels import operators
+from txl.errors import InputError
+from txl.kernels.update import sums_of_squares
 from txl.model.transformer import MemTransformerLM
+from txl.model.weights import Piece
 from txl.runtime import Runtime
-from txl.training.optimizers import Gradients, build_optimizer
-from txl.training.parallel import Shards, SumOverRanks
+from txl.training.bundles import bundles_of
+from txl.training.optimizers import Gradients
+from txl.training.parallel import SumInBuckets
+from txl.training.prebuilt import assign_for, vector_of
 from txl.training.precision import LossScale
 
 
@@ -39,14 +43,15 @@ class Update(nn.Cell):
         self, model: MemTransformerLM, config: Config, runtime: Runtime, loss_scale: LossScale, kernels: Path | None
     ) -> None:
         super().__init__(auto_prefix=False)
-        pieces, ranks = model.weights.pieces, runtime.ranks
-        weights = [piece.parameter for piece in pieces]
-        self.sum_over_ranks = SumOverRanks() if ranks.size > 1 else None
-        self.shards = Shards(weights, ranks) if config.shard_optimizer and ranks.size > 1 else None
-        self.optimizer = build_optimizer(
-            config, pieces, weights if self.shards is None else self.shards.shards, kernels
-        )
-        self.sum_of_squares = operators.sum_of_squares(kernels) if kernels else SumOfSquares()
+        pieces = model.weights.pieces
+        self.sum_over_ranks = SumInBuckets(pieces, runtime) if runtime.ranks.size > 1 else None
+        bundles = list(bundles_of(pieces, model.optimizer_type, config, runtime, kernels))
+        self.apart = nn.CellList([bundle for bundle in bundles if not bundle.joins], auto_prefix=False)
+        self.joined = nn.CellList([bundle for bundle in bundles if bundle.joins], auto_prefix=False)
+        self.places_apart = tuple(sorted(place for bundle in self.apart for place in bundle.places))
+        self.updates = Parameter(Tensor(0, ms.int32), name="optimizer.updates", requires_grad=False)
+        self.assign = assign_for(runtime)
+        self.sums_of_squares = sums_of_squares(kernels) if kernels else SumsOfSquares()
         self.loss_scale, self.weights = loss_scale, model.weights
         self.most_norm = config.clip if config.clip_by == "norm" else 0.0
         self.most_value = config.clip if config.clip_by == "value" else 0.0
@@ -56,48 +61,72 @@ class Update(nn.Cell):
     ) -> Tensor:
         """All but the rate are this rank's shares of sums. `measures` is a vector that is only reported."""
         if self.sum_over_ranks is not None:  # so all ranks reach the same verdict below
-            loss, overflows, measures, *summed = self.sum_over_ranks((loss, overflows, measures, *gradients))
-            gradients = tuple(summed)
+            gradients, sums = self.sum_over_ranks(gradients, vector_of((loss, overflows, measures)))
+            loss, overflows, measures = sums[0], sums[1], sums[2:]
+        joined = tuple([bundle.join(gradients) for bundle in self.joined])
         unscale = 1 / self.loss_scale.factor
-        norm = ops.sqrt(ops.stack([self.sum_of_squares(gradient) for gradient in gradients]).sum()) * unscale
+        squares = self.sums_of_squares(*[gradients[n] for n in self.places_apart], *joined)
+        norm = ops.sqrt(squares.sum()) * unscale
         finite = ops.logical_and(ops.isfinite(loss + norm), overflows < 0.5)
-        if self.shards is not None:
-            gradients = self.shards(gradients)
-        gradients, factor = self.clipped(gradients, norm, unscale)
-        if self.optimizer.skips_by_itself or finite:
-            self.optimizer(gradients, factor, rate, finite)
-        if self.shards is not None:
-            self.shards.publish()
-        return ops.cat((ops.stack((loss, norm, ops.cast(finite, ms.float32), self.loss_scale(finite))), measures))
-
-    def clipped(self, gradients: Gradients, norm: Tensor, unscale: Tensor) -> tuple[Gradients, Tensor]:
-        """Gradients and a factor for them, which the optimizer may apply without a pass of its own."""
+        # The optimizer applies this factor, perhaps without a pass of its own.
+        factor = unscale * ops.minimum(self.most_norm / (norm + 1e-6), 1.0) if self.most_norm else unscale
         if self.most_value:
-            most = self.most_value / unscale
-            return tuple([ops.minimum(ops.maximum(gradient, -most), most) for gradient in gradients]), unscale
-        return gradients, unscale * ops.minimum(self.most_norm / (norm + 1e-6), 1.0) if self.most_norm else unscale
+            gradients, joined = (
+                _limited(gradients, self.most_value / unscale),
+                _limited(joined, self.most_value / unscale),
+            )
+        signals = (factor, rate, self.count(finite), finite)
+        for bundle in self.apart:
+            bundle(gradients, signals)
+        for n in range(len(joined)):
+            norm = self.joined[n](joined[n], signals, norm)
+        return vector_of((loss, norm, ops.Cast()(finite, ms.float32), self.loss_scale(finite), measures))
+
+    def count(self, applies: Tensor) -> Tensor:
+        updates = self.updates + ops.Cast()(applies, ms.int32)
+        self.assign(self.updates, updates)
+        return ops.maximum(ops.Cast()(updates, ms.float32), 1.0)
 
     def state(self, *, copy: bool = True) -> dict[str, np.ndarray]:
         """The optimizer's and the loss scale's state, whole, whatever the ranks. Every rank must call this."""
-        state = {scalar.name: scalar.asnumpy() for scalar in self._scalars()}
-        for slot, parameters in self.optimizer.slots.items():
-            values = [parameter.asnumpy() for parameter in parameters]
-            whole = self.weights.join(values if self.shards is None else self.shards.wholes_of(values), copy=copy)
-            state.update({f"optimizer.{slot}.{name}": value for name, value in whole.items()})
+        state, pieces = {scalar.name: scalar.asnumpy() for scalar in self._scalars()}, self.weights.pieces
+        slots: dict[str, dict[int, np.ndarray]] = {}
+        for bundle in (*self.apart, *self.joined):
+            for slot in bundle.optimizer.slots:
+                slots.setdefault(slot, {}).update(zip(bundle.places, bundle.slot(slot), strict=True))
+        for slot, values in slots.items():
+            absent = [np.broadcast_to(np.float32(0), piece.parameter.shape) for piece in pieces]
+            whole = self.weights.join([values.get(n, absent[n]) for n in range(len(pieces))], copy=copy)
+            state.update({f"optimizer.{slot}.{pieces[n].name}": whole[pieces[n].name] for n in sorted(values)})
         return state
 
     def restore(self, state: Mapping[str, np.ndarray]) -> None:
         for scalar in self._scalars():
             scalar.set_data(Tensor(state[scalar.name]))
-        for slot, parameters in self.optimizer.slots.items():
-            whole = {piece.name: state[f"optimizer.{slot}.{piece.name}"] for piece in self.weights.pieces}
-            for parameter, value in zip(parameters, self.weights.split(whole), strict=True):
-                parameter.set_data(Tensor(value if self.shards is None else self.shards.share_of(value)))
+        for bundle in (*self.apart, *self.joined):
+            pieces = [self.weights.pieces[n] for n in bundle.places]
+            for slot in bundle.optimizer.slots:
+                bundle.set_slot(slot, [_stored(state, slot, piece) for piece in pieces])
 
     def _scalars(self) -> list[Parameter]:
-        return [self.optimizer.updates, self.loss_scale.factor, self.loss_scale.calm_steps]
+        return [self.updates, self.loss_scale.factor, self.loss_scale.calm_steps]
 
 
-class SumOfSquares(nn.Cell):
-    def construct(self, x: Tensor) -> Tensor:
-        return (x * x).sum()  # ops.square is far slower on CPU
+class SumsOfSquares(nn.Cell):
+    def construct(self, *tensors: Tensor) -> Tensor:
+        sums = [(x * x).sum() for x in tensors]  # ops.square is far slower on CPU
+        return vector_of(tuple(sums)) if len(sums) > 1 else sums[0]
+
+
+def _limited(gradients: Gradients, most: Tensor) -> Gradients:
+    return tuple([ops.minimum(ops.maximum(gradient, -most), most) for gradient in gradients])
+
+
+def _stored(state: Mapping[str, np.ndarray], slot: str, piece: Piece) -> np.ndarray:
+    name = f"optimizer.{slot}.{piece.name}"
+    if name not in state:
+        raise InputError(
+            f"The checkpoint has no {name}: it was trained with another optimizer. "
+            "To start from its weights, use --pretrained."
+        )
+    return np.ascontiguousarray(state[name][piece.rows])
