@@ -46,7 +46,9 @@ def library(private_environment):
 def kernels_run(library):
     """A function that names the C++ kernels which have run since the test began, or since its last call."""
     loaded, sources = load(library), "".join(path.read_text() for path in SOURCES.glob("*.cc"))
-    counters = {name: ctypes.c_int64.in_dll(loaded, f"{name}_calls") for name in re.findall(r"KERNEL\((\w+)\)", sources)}
+    counters = {
+        name: ctypes.c_int64.in_dll(loaded, f"{name}_calls") for name in re.findall(r"KERNEL\((\w+)\)", sources)
+    }
     seen = {}
 
     def since():

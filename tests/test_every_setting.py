@@ -1,9 +1,8 @@
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
-from txl.config import Config
+from txl.config.schema import SETTINGS
 
 COLLECT = """
 import pytest
@@ -25,4 +24,4 @@ def test_every_setting_has_a_test_of_its_effect():
     ).stdout
     (line,) = [line for line in output.splitlines() if line.startswith("settings:")]
 
-    assert set(line.split()[1:]) == {field.name for field in fields(Config)}
+    assert set(line.split()[1:]) == set(SETTINGS)

@@ -76,7 +76,7 @@ def test_a_setting_is_refused_only_where_it_would_have_no_effect(name):
         ({"d_model": 15}, "must be even"),
         ({"same_length": True}, "mem_len is 0"),
         ({"test_mem_len": 0, "test_same_length": True}, "Set test_same_length to false"),
-        ({"tgt_len": 16, "mem_len": 16}, "eval_tgt_len to at most 32"),
+        ({"tgt_len": 16, "mem_len": 16, "eval_tgt_len": 50}, "eval_tgt_len to at most 32"),
         ({"adaptive": True, "sample_softmax": 8}, "Choose one"),
         ({"cutoffs": [9, 9]}, "above the one before"),
         ({"cutoffs": [5, 9], "tie_projs": [False, True]}, "make 3"),

@@ -28,7 +28,9 @@ def case(shape, segments):
 def test_the_cache_gives_the_same_losses(library, kernels_run, shape, mode):
     settings, state, tokens = case(shape, 7)
     use_mode(mode)
-    models = [apply_backend(txl.MemTransformerLM(state=state, **settings), Backend(kernels=path)) for path in (library, None)]
+    models = [
+        apply_backend(txl.MemTransformerLM(state=state, **settings), Backend(kernels=path)) for path in (library, None)
+    ]
     native, graph = (txl.token_losses(model, tokens) for model in models)
     np.testing.assert_allclose(native, graph, atol=2e-5, rtol=0)
     assert {"FillCache", "CachedAttention", "Activate", "MatMulTransposeB", "CrossEntropy"} <= kernels_run()

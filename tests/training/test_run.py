@@ -42,13 +42,17 @@ def saved_steps(folder):
 
 
 def numbers(folder):
-    return [{name: value for name, value in row.items() if name != "tokens_per_s"} for row in read_metrics(folder)]
+    return [untimed(row) for row in read_metrics(folder)]
+
+
+def untimed(values):
+    return {name: value for name, value in values.items() if name not in ("tokens_per_s", "elapsed")}
 
 
 def assert_same_end(folder, other):
     assert numbers(folder) == numbers(other)
     last, expected = (open_checkpoint(max((run / "checkpoints").glob("step-*"))) for run in (folder, other))
-    assert last.progress == expected.progress
+    assert untimed(last.progress) == untimed(expected.progress)
     for found, arrays in ((last.weights(), expected.weights()), (last.state(), expected.state())):
         assert found.keys() == arrays.keys()
         for name, value in arrays.items():
@@ -69,7 +73,9 @@ def test_a_short_run_reports_validates_saves_and_tests(tmp_path, caplog):
     assert open_checkpoint(run).state()["memory.0"].shape == (2, 6, 8)
     log = (run / "log.txt").read_text()
     assert re.search(r"- n_layer : 1\n.*#params = \d+\n#non emb params = 564\n", log, re.DOTALL)
-    assert re.search(r"\| epoch +1 step +2 \| lr .* ms/step .* tokens/s .* loss .* bpc .* remaining \d\d:\d\d", log)
+    assert re.search(r"\nstep 2  lr .* ms/step .* tokens/s .* loss .* bpc .* remaining \d\d:\d\d\n", log)
+    assert max(len(line) for line in log.splitlines() if str(tmp_path) not in line) <= 100
+    assert 0 < rows[0]["elapsed"] < rows[1]["elapsed"] and [row["tokens"] for row in rows[:2]] == [24, 48]
     assert re.search(rf"\| End of training \| test loss +[\d.]+ \| test bpc +{outcome.test.bpc:.5f}", log)
 
 
@@ -279,7 +285,7 @@ def test_on_a_terminal_there_is_a_bar_no_framework_noise_and_no_stray_file(tmp_p
             shown += file.read(4096)
 
     assert (done.returncode, done.stderr) == (0, "")
-    assert re.search(r"\d/4 \[\d\d:\d\d<\d\d:\d\d", shown.decode()) and b"WARNING" not in shown
+    assert re.search(r"\| \d/4, remaining \d\d:\d\d", shown.decode()) and b"WARNING" not in shown
     assert not list((tmp_path / "empty").iterdir())
     assert any("ReduceSum" in path.read_text(errors="ignore") for path in (tmp_path / "run/profile").rglob("*.csv"))
 

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Log(Callback):
-    """Goes before the callbacks that validate and save, and `restart_clock` after them, so that only steps are timed."""
+    """Goes before the callbacks that validate and save, and `restart_clock` after them: only steps are timed."""
 
     def __init__(self, trainer: Training, metric: str, record: Record, *, bar: bool = True) -> None:
         self.trainer, self.metric, self.record = trainer, metric, record

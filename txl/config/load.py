@@ -67,8 +67,8 @@ def stated_settings(source: Source = None, **overrides: Any) -> dict[str, Any]:
     ignored: dict[str, str] = {}
     layers = [*_layers(source, ignored), Layer(translate(overrides, ignored))]
     report_ignored(ignored)
-    model = {"model": layer.given["model"] for layer in layers if "model" in layer.given}
-    return {name: value for layer in layers for name, value in _typed(layer, SETTINGS).items()} | model
+    given = {name: value for layer in layers for name, value in layer.given.items() if name == "model"}
+    return {name: value for layer in layers for name, value in _typed(layer, SETTINGS).items()} | given
 
 
 def names_chosen(source: Source, **overrides: Any) -> set[str]:

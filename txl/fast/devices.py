@@ -23,7 +23,7 @@ class CardDropout(Dropout):
 
 
 class SpelledOutLayerNorm(LayerNorm):
-    """PyNative in MindSpore 2.7 frees an input that takes no gradient, as memory, before the gain's gradient reads it."""
+    """PyNative in 2.7 frees an input that takes no gradient, as memory, before the gain's gradient reads it."""
 
     @staticmethod
     def fits(cell: LayerNorm, stock: Stock) -> bool:

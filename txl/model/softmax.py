@@ -77,7 +77,7 @@ class ClusterLogits(Part):
         return add_bias(ops.cast(products, ms.float32), bias)
 
     def losses(self, hidden_ND: Tensor, columns_N: Tensor) -> Tensor:
-        return cross_entropy(self(hidden_ND), columns_N)
+        return cross_entropy(self.construct(hidden_ND), columns_N)
 
     def products_and_bias(self, hidden_ND: Tensor) -> tuple[Tensor, Tensor]:
         hidden = self.narrow(hidden_ND)
