@@ -14,8 +14,8 @@ import txl
 from txl.config import testing_span as span_of
 from txl.convert import convert
 from txl.errors import InputError
-from txl.model.recurrence import Recurrence
 from txl.model.architecture import Architecture, model_arguments
+from txl.model.recurrence import Recurrence
 from txl.model.shapes import authors_tensors
 
 N_TOKEN = 30

@@ -1,7 +1,11 @@
+import csv
 import io
+import json
 import random
 import tarfile
 import zipfile
+
+import pytest
 
 from txl.config import Config
 from txl.data import open_corpus
@@ -50,3 +54,36 @@ def symbols_of(corpus, split):
 
 def text_of(corpus):
     return "".join(corpus.vocabulary.decode(corpus.split(split)[:]) for split in SPLITS)
+
+
+def texts_of(corpus):
+    return {split: corpus.vocabulary.decode(corpus.split(split)[:]) for split in corpus.splits}
+
+
+def json_lines(texts, key="text"):
+    return "".join(json.dumps({"id": number, key: text}) + "\n" for number, text in enumerate(texts))
+
+
+def table(texts, key="text", **dialect):
+    rows = [("id", key, "stars"), *((number, text, 5) for number, text in enumerate(texts))]
+    csv.writer(buffer := io.StringIO(), **dialect).writerows(rows)
+    return buffer.getvalue()
+
+
+def parquet(texts, key="text", **options):
+    arrow = pytest.importorskip("pyarrow")
+    rows = arrow.table({"id": range(len(texts)), key: texts})
+    pytest.importorskip("pyarrow.parquet").write_table(rows, buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
+def arrow_file(texts, writer="new_stream"):
+    arrow = pytest.importorskip("pyarrow")
+    rows = arrow.table({"text": texts})
+    with getattr(arrow.ipc, writer)(buffer := io.BytesIO(), rows.schema) as file:
+        file.write_table(rows, max_chunksize=70)
+    return buffer.getvalue()
+
+
+def zstd(content):
+    return pytest.importorskip("zstandard").compress(content.encode() if isinstance(content, str) else content)

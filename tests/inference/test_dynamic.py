@@ -4,8 +4,8 @@ import pytest
 import txl
 from tests.helpers import gradients_of_step
 from tests.inference.support import load, save, split_ids, true_losses
-from txl.model.reference import reference_losses
 from txl.model.architecture import model_arguments
+from txl.model.reference import reference_losses
 
 
 def test_at_rate_zero_it_is_plain_evaluation(adaptive):

@@ -1,15 +1,18 @@
 import csv
 import math
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import txl
-from txl.inference.evaluate import score_lines
+from tests.data.helpers import json_lines, put
 from tests.helpers import tiny_run
 from tests.inference.support import load, save, split_ids, true_losses, true_split_losses
 from txl.errors import InputError
+from txl.inference.evaluate import score_lines
+from txl.storage import open_checkpoint
 
 CONDITIONS = ("tgt_len", "mem_len", "clamp_len", "same_length", "batch_size")
 
@@ -18,18 +21,42 @@ def close(value):
     return pytest.approx(value, abs=1e-5)
 
 
-def test_a_run_folder_alone_gives_the_closing_figure_of_its_training(tmp_path, command):
-    closing = txl.train(tiny_run(tmp_path / "run", dropout=0.1, eval_tgt_len=4, kernels="graph")).test
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    return folder, txl.train(tiny_run(folder / "run", dropout=0.1, eval_tgt_len=4, kernels="graph")).test
 
-    (row,) = command.json("eval", tmp_path / "run")
 
-    assert row["loss"] == closing.loss
-    assert command("eval", tmp_path / "run") == score_lines([closing.result(), *closing.conditions()]) + "\n"
+def test_a_run_folder_alone_gives_the_closing_figure_of_its_training(trained, command):
+    folder, closing = trained
+
+    (row,) = command.json("eval", folder / "run")
+
+    assert (row["loss"], row["text"]) == (closing.loss, closing.text)
+    assert command("eval", folder / "run") == score_lines([closing.result(), *closing.conditions()]) + "\n"
+    assert "changed" not in command.errors
+    assert "tokens  train.txt" in (folder / "run/log.txt").read_text()
+
+
+def test_a_corpus_that_has_grown_since_training_is_noticed_in_evaluation_and_on_resuming(trained, command):
+    run = trained[0] / "run"
+    file = Path(open_checkpoint(run).config.datadir, "test.txt")
+    text = file.read_bytes()
+    file.write_bytes(text + b"abc")
+    change = "the test split had 41 bytes and now has 44"
+    try:
+        command("eval", run)
+        with pytest.raises(InputError, match=change):
+            txl.train(train_url=run)
+    finally:
+        file.write_bytes(text)
+
+    assert f"has changed since training: {change}" in command.errors
 
 
 def test_every_score_comes_with_its_lengths_batch_size_and_token_count(adaptive, command):
     rows = command.json("eval", adaptive, "--split", "all")
-    lines = command("eval", adaptive, "--split", "all").splitlines()
+    lines = command("eval", adaptive, "--split", "all").split("\n| test loss")
 
     for split, row, line in zip(("valid", "test"), rows, lines, strict=True):
         assert (row["split"], row["tokens"]) == (split, len(split_ids(adaptive, split)) - 1)
@@ -81,6 +108,35 @@ def test_another_corpus_is_encoded_with_the_checkpoints_vocabulary(tmp_path, che
     model = load(checkpoint)
     assert row["loss"] == close(true_losses(model, model.vocabulary.encode(text)).mean())
     assert row["unknown_share"] > 0
+
+
+def test_a_file_is_scored_whole_and_datadir_says_that_it_takes_only_the_end(tmp_path, checkpoint, command):
+    text, model = "abc tsr\nqaa\n" * 20, load(checkpoint)
+    (tmp_path / "train.txt").write_text(text)
+    (tmp_path / "rows.jsonl").write_text(json_lines(text.splitlines(), "body"), "utf-16-le")
+
+    (row,) = command.json("eval", checkpoint, "--file", tmp_path / "train.txt", "--batch_size", 1)
+
+    assert (row["tokens"], row["file"]) == (len(text) - 1, str(tmp_path / "train.txt"))
+    assert row["loss"] == close(true_losses(model, model.vocabulary.encode(text)).mean())
+    assert "240 bytes  240 tokens  train.txt" in command.errors
+    records = model.evaluate(file=tmp_path / "rows.jsonl", text_key="body", encoding="utf-16-le", batch_size=1)
+    assert (records.loss, records.text) == (row["loss"], row["text"])
+    assert command.json("eval", checkpoint, "--datadir", tmp_path / "train.txt")[0]["text"] != row["text"]
+    assert "`txl eval --file`" in command.errors
+
+
+def test_a_runs_globs_follow_its_corpus_but_not_to_another(tmp_path, checkpoint, command):
+    path = save(tmp_path, valid_files="test.txt", test_files="valid.txt")
+    shutil.move(tmp_path / "corpus", tmp_path / "moved")
+    put(tmp_path, {"other/test-1.txt": "abcabc\n"})
+    valid, test = (row["text"] for row in command.json("eval", checkpoint, "--split", "all"))
+
+    assert command.json("eval", path, "--datadir", tmp_path / "moved")[0]["text"] == valid
+    assert command.json("eval", path, "--datadir", tmp_path / "moved", "--test_files", "te*")[0]["text"] == test
+    assert command.json("eval", path, "--datadir", tmp_path / "other")[0]["tokens"] == 6
+    assert "valid_files and test_files do not fit" in command.errors
+    assert "matches no file" in command.refusal("eval", path, "--datadir", tmp_path / "other", "--test_files", "x")
 
 
 def test_a_corpus_that_has_moved_is_found_by_datadir_or_data_url(tmp_path, checkpoint, command):
@@ -157,6 +213,10 @@ def test_a_list_of_memory_lengths_gives_a_table_and_a_plot(tmp_path, command):
         ("--token_losses absent/losses.tsv", "not a folder"),
         ("--token_losses kept.txt", "never overwritten"),
         ("--datadir kept.txt", "test split"),
+        ("--file absent.txt", "not a file"),
+        ("--file kept.txt --split all", "Leave --split out"),
+        ("--file kept.txt --datadir .", "--datadir has no effect"),
+        ("--file kept.txt --text_key body", "text_key has no effect"),
         ("--dynamic_decay 0.1", "needs dynamic_lr"),
         ("--dynamic_lr 0.1,nan", "dynamic_lr is nan"),
         ("--dynamic_lr 0.1 --dynamic_rule sgd --dynamic_eps 1", "dynamic_eps"),

@@ -17,6 +17,7 @@ class Progress:
     """Stored in each checkpoint, field by field."""
 
     corpus: str  # its fingerprint
+    texts: dict[str, Any] = field(default_factory=dict)  # the corpus's record, which tells later what has changed
     step: int = 0
     validated_step: int = 0
     best_step: int | None = None

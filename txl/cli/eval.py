@@ -5,6 +5,7 @@ Every token of the split but its first is scored exactly once.
 
 examples:
   txl eval --ckpt_path runs/tiny
+  txl eval --ckpt_path runs/tiny --file README.md
   txl eval --ckpt_path runs/enwik8 --split all --tgt_len 80 --mem_len 2100 --clamp_len 820 --same_length
   txl eval --ckpt_path runs/tiny --mem_len 0,32,128,512 --plot context.png
   txl eval --ckpt_path runs/tiny --dynamic_lr 1e-4,3e-4,1e-3
@@ -18,14 +19,15 @@ from typing import Any
 from txl.cli.flags import add_foreign_eval_flags, add_settings, given_eval_settings
 from txl.cli.using import add_checkpoint_flag, add_device_flags, print_json
 from txl.errors import InputError
-from txl.inference.overrides import CORPUS, LENGTHS
+from txl.inference.overrides import CORPUS, LENGTHS, READING
 from txl.inference.targets import new_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --ckpt_path PATH [--split test|valid|all] [--json] [options]"
+    parser.usage = "%(prog)s --ckpt_path PATH [--split test|valid|all | --file FILE] [--json] [options]"
     add_checkpoint_flag(parser)
     parser.add_argument("--split", choices=("test", "valid", "all"), default="test", help="all is both [test]")
+    parser.add_argument("--file", help="score all of this file, in the test split's place")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each score")
     parser.add_argument("--token_losses", metavar="FILE", help="write every token's loss, as tab-separated text")
     parser.add_argument("--plot", metavar="FILE", help="draw the score against mem_len (.png, .svg or .pdf)")
@@ -60,6 +62,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--plot draws the score against mem_len. Give several, such as --mem_len 0,64,256.")
     plot = None if args.plot is None else check_target(args.plot)
     options = {name: getattr(args, name) for name in ("dynamic_rule", "dynamic_decay", "dynamic_eps", "token_losses")}
+    if args.file is not None:
+        _check_file_flags(args, settings)
+        options |= {"file": args.file} | {name: settings.pop(name, None) for name in READING}
     if args.mem_len:  # each of these is checked with the other lengths, and the checkpoint's own is not
         settings.pop("mem_len", None)
         options["same_length"] = settings.pop("same_length", None)
@@ -83,6 +88,18 @@ def run(args: argparse.Namespace) -> int:
     if speaks and plot:
         sweep.plot(plot)
     return 0
+
+
+def _check_file_flags(args: argparse.Namespace, settings: dict[str, Any]) -> None:
+    """Beside a file, a corpus serves only for adapting to it, or as a foreign model's vocabulary."""
+    from txl.convert.importer import is_ours
+
+    if args.split != "test":
+        raise InputError("--file is scored whole, in the test split's place. Leave --split out.")
+    reads_corpus = args.dynamic_lr or not is_ours(args.ckpt_path)
+    for name in ("test_files",) if reads_corpus else (name for name in CORPUS if name not in READING):
+        if name in settings and (name, settings[name]) != ("dataset", "text"):
+            raise InputError(f"--{name} has no effect beside --file. Leave one of them out.")
 
 
 def _give_each_notice_once() -> None:

@@ -51,7 +51,7 @@ def convert(
     """
     if "://" in str(source):
         raise InputError("A foreign checkpoint is read from a local path, not from a URL. Download it first.")
-    if _is_ours(source):
+    if is_ours(source):
         raise InputError(f"{source} is already txl's. Give it to any command as --ckpt_path.")
     dest = vacant(dest)
     given = stated_settings(config, **{name: value for name, value in settings.items() if value is not None})
@@ -74,16 +74,17 @@ def convert(
 @contextmanager
 def as_checkpoint(path: str | Path, **settings: Any) -> Iterator[str | Path]:
     """The path of one of our checkpoints: `path` itself, or its conversion, which lasts as long as the block."""
-    if "://" in str(path) or _is_ours(path):
+    if is_ours(path):
         yield path
         return
     with TemporaryDirectory(prefix="txl-") as folder:
         yield convert(path, Path(folder, "checkpoint"), **settings).folder
 
 
-def _is_ours(path: str | Path) -> bool:
+def is_ours(path: str | Path) -> bool:
+    """A URL is, as foreign files are read only from this machine."""
     is_part = Path(path).name in (CHECKPOINTS, MANIFEST, WEIGHTS)
-    return is_checkpoint(Path(path).parent if is_part else path)
+    return "://" in str(path) or is_checkpoint(Path(path).parent if is_part else path)
 
 
 def _data_settings(config: Config) -> Settings:

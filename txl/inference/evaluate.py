@@ -65,6 +65,8 @@ class Evaluation:
     batch_size: int
     device: str
     precision: str
+    text: str | None = None  # the split's digest
+    file: str | None = None  # if all of one was scored
     bits_per_byte: float | None = None
     unknown_share: float | None = None
     dynamic_lr: float | None = None  # these four are set by dynamic evaluation
@@ -175,6 +177,7 @@ class Evaluator:
             batch_size=self.batch_size,
             device=f"{self.runtime.device} {self.runtime.chip}",
             precision=precision,
+            text=corpus.digest(split),
             bits_per_byte=total / math.log(2) / size if size else None,
             unknown_share=corpus.unknown_share(split),
         )

@@ -11,16 +11,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from txl.config import Span, testing_span
-from txl.data import Corpus, open_corpus
 from txl.errors import InputError
 from txl.fast.stock import Stock
 from txl.inference.build import build_model, check_class, report_changed_source
+from txl.inference.corpora import Corpora
 from txl.inference.dynamic import Dynamic, DynamicReader
 from txl.inference.evaluate import Evaluation, Evaluator
 from txl.inference.generate import Generation, Writer
 from txl.inference.overrides import (
     CORPUS,
     LENGTHS,
+    READING,
     Overrides,
     checked_overrides,
     on_this_machine,
@@ -33,7 +34,7 @@ from txl.inference.score import Score, encode_lines, fitted_span, losses_alone, 
 from txl.inference.targets import new_file
 from txl.inference.token_file import TokenLosses
 from txl.runtime import start
-from txl.storage import Checkpoint, stage_data
+from txl.storage import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class LanguageModel:
         self.runtime = start(config)
         self.network = build_model(config, len(self.vocabulary), self.runtime, checkpoint.weights())
         report_changed_source(checkpoint, self.network)
+        self._corpora = Corpora(checkpoint, config)
         self._longest_line = 0
         self._idle: dict[str, tuple[Hashable, Any]] = {}
         if config.fp16 and "fp16" not in given and self.runtime.device == "CPU":
@@ -64,6 +66,7 @@ class LanguageModel:
         self,
         split: str = "test",
         *,
+        file: str | Path | None = None,
         max_eval_steps: int = -1,
         token_losses: str | Path | None = None,
         dynamic_lr: float | None = None,
@@ -72,19 +75,23 @@ class LanguageModel:
         dynamic_eps: float | None = None,
         **settings: Any,
     ) -> Evaluation:
-        """Score a split. `settings` replace the corpus, the lengths or the batch size for this call.
+        """Score a split, or all of `file`. `settings` replace the corpus, the lengths or the batch size for this call.
 
         `token_losses` names a new file for every token's loss. `dynamic_lr` turns dynamic evaluation on.
         """
         if split not in ("train", "valid", "test"):
             raise InputError(f"split is {split!r}. Choose one of: train, valid, test.")
+        if file is not None and split != "test":
+            raise InputError(f"A file is scored whole, in the test split's place. Leave out the split {split}.")
         if max_eval_steps != -1:
             check_count("max_eval_steps", max_eval_steps, 1)
         given = checked_overrides(settings, (*CORPUS, *LENGTHS, "batch_size"))
         span, batch_size = with_lengths(self.config, self.span, given), given.get("batch_size", self.batch_size)
         dynamic = self._dynamic(lr=dynamic_lr, rule=dynamic_rule, decay=dynamic_decay, eps=dynamic_eps)
         path = None if token_losses is None else new_file(token_losses)
-        corpus = self._corpus(given, split)
+        corpus = self._corpora.split(split, given) if file is None else self._corpora.file(file, given)
+        if file is not None:  # these tell how to read the file, and not the text that the model adapts with
+            given = {name: value for name, value in given.items() if name not in READING}
         table = TokenLosses(corpus.split(split)) if path else None
 
         def build() -> Evaluator:
@@ -98,7 +105,7 @@ class LanguageModel:
             result = evaluator.evaluate(corpus, split, max_eval_steps, keep=table.keep if table else None)
         if path and table:
             table.write(path, self.vocabulary, self.runtime.ranks)
-        return replace(result, **dynamic.facts()) if dynamic else result
+        return replace(result, file=None if file is None else str(file), **(dynamic.facts() if dynamic else {}))
 
     def score(self, lines: str | Iterable[str], *, context: bool = False) -> list[Score]:
         """One Score for each line. With `context`, a line is read after those before it; otherwise alone."""
@@ -169,9 +176,6 @@ class LanguageModel:
             raise InputError(f"Give one text: a string, or one row of whole numbers from 0 to {size - 1}.")
         return ids.astype(np.int32)
 
-    def _corpus(self, given: Overrides, split: str) -> Corpus:
-        return open_corpus(stage_data(with_corpus(self.config, given)), self.vocabulary, splits=[split])
-
     def _dynamic(self, **options: Any) -> Dynamic | None:
         given = {name: value for name, value in options.items() if value is not None}
         if not given:
@@ -186,7 +190,7 @@ class LanguageModel:
 
     def _dynamic_reader(self, span: Span, streams: int, dynamic: Dynamic, given: Overrides) -> DynamicReader:
         try:
-            training = self._corpus(given, "train").split("train") if dynamic.rule == "rms" else None
+            training = self._corpora.split("train", given).split("train") if dynamic.rule == "rms" else None
         except InputError as error:
             raise InputError(f"{error} Only the rule rms reads training text; --dynamic_rule sgd does not.") from error
         return DynamicReader(self.network, span, streams, dynamic, training)

@@ -11,7 +11,9 @@ from txl.config.model_checks import learns_places
 from txl.config.schema import SETTINGS, DeviceSettings
 from txl.errors import InputError
 
-CORPUS = ("dataset", "datadir", "data_url", "encoding", "text_key", "held_out")
+GLOBS = ("train_files", "valid_files", "test_files")
+READING = ("encoding", "text_key", "raw_bytes")
+CORPUS = ("dataset", "datadir", "data_url", *GLOBS, *READING, "held_out")
 LENGTHS = tuple(field.name for field in fields(Span))
 DEVICE = (
     *("device_target", "device_id", "mode", "kernels", "jit_level", "max_device_memory"),

@@ -10,7 +10,7 @@ from txl.errors import TxlError
 from txl.inference.dynamic import Dynamic
 from txl.inference.evaluate import Evaluation, score_of
 from txl.inference.language_model import LanguageModel
-from txl.inference.overrides import with_lengths
+from txl.inference.overrides import READING, with_lengths
 from txl.storage.plot import plot_lines
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,8 @@ class Sweep:
             options: dict[str, Any] = {**self.options, "mem_len": mem_len}
             rate, best = next(iter(self.rates), None), None
             if len(self.rates) > 1:
-                trials, trial_options = [], {name: value for name, value in options.items() if name != "token_losses"}
+                of_the_scored = ("token_losses", "file", *(READING if "file" in options else ()))
+                trials, trial_options = [], {name: options[name] for name in options if name not in of_the_scored}
                 for rate in self.rates:
                     trials.append(self.model.evaluate("valid", dynamic_lr=rate, **trial_options))
                     yield trials[-1]

@@ -43,4 +43,4 @@ def opening_lines(config: Config, preset: str | None, model: MemTransformerLM, c
         f"Unlike {preset or 'the defaults'}": changed,
     }
     lines = [wrapped(fields, f"{label}: ", ", ", "    ") for label, fields in labelled.items() if fields]
-    return "\n".join([lines[0], parameter_counts(model), *lines[1:]])
+    return "\n".join([lines[0], parameter_counts(model), corpus.summary(), *lines[1:]])

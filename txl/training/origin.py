@@ -13,6 +13,7 @@ from txl.config.own_model import class_name, declared_settings
 from txl.config.schema import SETTINGS
 from txl.data import Corpus, open_corpus, resolve_clusters
 from txl.data.batches.streams import training_streams
+from txl.data.changes import what_changed
 from txl.errors import InputError
 from txl.inference.build import check_class, outline_model, plain_model
 from txl.runtime import Ranks, planned_ranks
@@ -68,7 +69,8 @@ def find_origin(
         if corpus is None or corpus.vocabulary.fingerprint != resumed.vocabulary.fingerprint:
             corpus = _in_vocabulary_of(config, resumed)
         if corpus is None or corpus.fingerprint != resumed.progress["corpus"]:
-            raise _another_run(config, f"another text than {config.datadir or config.dataset}", "that text as datadir")
+            difference = f"another text than {config.datadir or config.dataset}{what_changed(corpus, resumed.progress)}"
+            raise _another_run(config, difference, "that text as datadir")
         config = _resolve(config, corpus, resumed.config)
         _check_same_settings(config, resumed.config)
         return Origin(config, corpus, resumed=resumed)

@@ -120,7 +120,7 @@ def _build_trainer(session: Session) -> Trainer:
     tokens = len(corpus.epoch(config.seed, 0))
     check_training_fits(config, len(corpus.vocabulary), tokens, device=runtime.device, ranks=runtime.ranks.size)
     model = build_model(config, len(corpus.vocabulary), runtime, origin.weights(), origin.step)
-    progress = Progress(**resumed.progress) if resumed else Progress(corpus=corpus.fingerprint)
+    progress = Progress(**resumed.progress) if resumed else Progress(corpus=corpus.fingerprint, texts=corpus.record)
     trainer = Trainer(model, config, runtime, Feed(config, corpus, runtime.ranks.size), progress)
     if resumed:
         report_changed_source(resumed, model)

@@ -28,6 +28,10 @@ class Selection:
     notices: list[str]
 
 
+class UnmatchedError(InputError):
+    """A glob matches no file."""
+
+
 class _Ambiguous(Exception):
     """The names allow more than one reading. `files` is the likeliest."""
 
@@ -131,7 +135,7 @@ def _asked(
             if not found and path.is_file() and all(name.startswith(f"{top}/") for name in names):
                 found = matching(f"{top}/{pattern}", names)  # the glob that fits the folder fits its archive
             if not found and split in required:
-                raise InputError(
+                raise UnmatchedError(
                     f"{split}_files {pattern!r} matches no file in {path}, which holds {listed(names) or 'none'}. "
                     "Give a glob relative to it; ** crosses folders."
                 )

@@ -46,7 +46,7 @@ def find_own(config: Config, splits: Sequence[str], exact: bool, for_training: b
             selection = select(path, config, splits, root, unpack(path, root))
             report = write_from(root, selection, folder)
         except InputError as error:
-            raise InputError(str(error).replace(str(root), str(path))) from error
+            raise type(error)(str(error).replace(str(root), str(path))) from error
         shutil.rmtree(root)
         report.left_out, report.notices = selection.left_out, selection.notices + report.notices
         return report

@@ -1,0 +1,78 @@
+"""A corpus against the one that a run began on."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from tests.data.helpers import json_lines, prose, put, table
+from txl.config import Config
+from txl.data import open_corpus
+from txl.data.changes import report_changes, what_changed
+
+TEXT = prose()
+THREE = {f"{split}.txt": prose(seed=seed) for seed, split in enumerate(("train", "valid", "test"))}
+
+
+@pytest.fixture(params=[True, False], ids=["with-a-record", "fingerprint-only"])
+def run(request, tmp_path, caplog):
+    """Begins a run on some files, and returns what then tells the notices of an evaluation."""
+
+    def begin(files):
+        trained = Config(dataset="text", datadir=str(put(tmp_path / "x", files)), tokenizer="char")
+        corpus = open_corpus(trained)
+        progress = {"corpus": corpus.fingerprint} | ({"texts": corpus.record} if request.param else {})
+
+        def notices(**changes):
+            config = replace(trained, **changes)
+            scored = open_corpus(config, corpus.vocabulary, splits=["test"])
+            caplog.clear()
+            report_changes(scored, config, trained, json.loads(json.dumps(progress)))
+            return caplog.text
+
+        return notices
+
+    return begin
+
+
+@pytest.mark.parametrize("files, edited", [({"a.txt": TEXT}, "a.txt"), (THREE, "test.txt"), (THREE, "train.txt")])
+def test_evaluation_notices_an_edit_but_not_a_move(run, files, edited, tmp_path):
+    notices = run(files)
+    assert notices() == notices(datadir=str(put(tmp_path / "moved", files))) == ""
+    put(tmp_path / "x", {edited: files[edited] + "the fox\n" * 9})
+    assert "has changed since training" in notices()
+
+
+def test_evaluation_says_when_it_scores_only_the_end_of_another_file(run, tmp_path):
+    notices, other = run(THREE), str(put(tmp_path, {"other.txt": TEXT}) / "other.txt")
+    assert "only 5%, cut from the end of other.txt. `txl eval --file`" in notices(datadir=other)
+    assert notices(datadir=other, test_files=("**",)) == ""
+
+
+def test_a_digest_tells_the_text_whatever_the_tokenizer(tmp_path):
+    config = Config(dataset="text", datadir=str(put(tmp_path, THREE)))
+    by_byte, by_word = open_corpus(config), open_corpus(replace(config, tokenizer="word"))
+    assert by_byte.digest("test") == by_word.digest("test") != by_word.digest("valid")
+
+
+def test_a_refusal_to_resume_names_the_split_that_changed(tmp_path):
+    config = Config(dataset="text", datadir=str(put(tmp_path, THREE | {"valid.txt": "ab\n"})))
+    progress = {"texts": open_corpus(config).record}
+    put(tmp_path, {"valid.txt": "abc\n"})
+    assert what_changed(open_corpus(config), progress) == ": the valid split had 3 bytes and now has 4"
+
+
+@pytest.mark.parametrize(
+    "files, said",
+    [
+        ({"train.txt": TEXT, "LICENSE": TEXT}, "no longer takes LICENSE for data"),
+        ({"a.csv": table(TEXT.split())}, "only the text of the records in a.csv"),
+        ({"d/train.jsonl": json_lines(TEXT.split()), "d/test.txt": "a\n"}, "splits by name at any depth"),
+        ({"a.txt": TEXT}, None),
+        (THREE, None),
+    ],
+)
+def test_a_run_from_before_the_rule_is_told_what_is_now_read_otherwise(files, said, tmp_path):
+    corpus = open_corpus(Config(dataset="text", datadir=str(put(tmp_path, files))))
+    change = what_changed(corpus, {"corpus": "another"})
+    assert said in change and corpus.summary() in change if said else change == ""

@@ -1,0 +1,58 @@
+"""The text that a loaded model is scored on: a split of a corpus, or all of one file."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from txl.config import Config, load_config
+from txl.data import Corpus, open_corpus
+from txl.data.changes import report_changes
+from txl.data.files.splits import UnmatchedError
+from txl.errors import InputError
+from txl.inference.overrides import GLOBS, READING, Overrides, with_corpus
+from txl.storage import Checkpoint, stage_data
+
+logger = logging.getLogger(__name__)
+
+
+class Corpora:
+    """Opens text in a checkpoint's vocabulary, and shows once what it read. `config` names the usual corpus."""
+
+    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
+        self._config, self._vocabulary = config, checkpoint.vocabulary
+        self._trained, self._progress = checkpoint.config, checkpoint.progress
+        self._shown: set[str] = set()
+
+    def split(self, name: str, given: Overrides) -> Corpus:
+        config = stage_data(with_corpus(self._config, given))
+        try:
+            corpus = open_corpus(config, self._vocabulary, splits=[name])
+        except UnmatchedError:
+            # The run's globs follow its corpus to a new place, but say nothing about another corpus.
+            inherited = [glob for glob in GLOBS if getattr(config, glob) == getattr(self._trained, glob) != ()]
+            if not inherited or config.datadir == self._trained.datadir:
+                raise
+            logger.warning("The run's %s do not fit %s, and are not used.", " and ".join(inherited), config.datadir)
+            config = load_config(config, **dict.fromkeys(inherited, ()))
+            corpus = open_corpus(config, self._vocabulary, splits=[name])
+        self._show(corpus)
+        report_changes(corpus, config, self._trained, self._progress)
+        return corpus
+
+    def file(self, name: str | Path, given: Overrides) -> Corpus:
+        """All of a file, as the split `test`."""
+        if not Path(name).expanduser().is_file():
+            raise InputError(f"{name} is not a file. For all of a folder, pass --datadir FOLDER --test_files '**'.")
+        reading = {"text_key": self._config.text_key, "raw_bytes": self._config.raw_bytes}
+        reading |= {setting: given[setting] for setting in READING if setting in given}
+        config = replace(Config(dataset="text"), datadir=str(name), test_files=("**",), **reading)
+        corpus = open_corpus(config, self._vocabulary, splits=["test"])
+        if "text_key" in given and not corpus.report.formats:
+            raise InputError(f"text_key has no effect, as {name} is read as plain text. Leave it out.")
+        self._show(corpus)
+        return corpus
+
+    def _show(self, corpus: Corpus) -> None:
+        if (summary := corpus.summary()) not in self._shown:
+            self._shown.add(summary)
+            logger.info("%s", summary)
