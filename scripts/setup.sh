@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Makes .venv, with txl installed editable. Does nothing when that is up to date.
 #
-#   bash scripts/setup.sh [EXTRA ...]      extras: torch tensorflow onnx remote plot dev
+#   bash scripts/setup.sh [EXTRA ...]      the extras are in pyproject.toml: gpu, torch, remote, plot, dev and others
 #
 # If the active Python has MindSpore, .venv borrows all of its packages and adds only what is missing.
+# A visible GPU that has no CUDA 11 gets the extra gpu. CUDA_VISIBLE_DEVICES= hides it.
 set -euo pipefail
 source "$(dirname -- "${BASH_SOURCE[0]}")/python.sh"
 
@@ -12,10 +13,25 @@ lender_file=$VENV/txl-lender        # the Python whose packages .venv borrows; e
 installed_file=$VENV/txl-installed  # a line for each extra that is up to date
 extras=(test "$@")
 
+known=$(sed -n '/^\[project.optional-dependencies\]/,/^$/s/ = \[.*//p' "$ROOT/pyproject.toml")
 for extra in "$@"; do
-    sed -n '/^\[project.optional-dependencies\]/,/^$/s/ = \[.*//p' "$ROOT/pyproject.toml" | grep -qxF -- "$extra" ||
-        fail "There is no extra named '$extra'. Usage: bash scripts/setup.sh [torch tensorflow onnx remote plot dev]"
+    grep -qxF -- "$extra" <<< "$known" || fail "There is no extra named '$extra'. Choose from: ${known//$'\n'/ }."
 done
+
+sees_gpu() {
+    [ "$(uname -m)" = x86_64 ] && [ -n "${CUDA_VISIBLE_DEVICES-all}" ] && [ "${CUDA_VISIBLE_DEVICES-}" != -1 ] &&
+        [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]
+}
+
+has_cuda_11() {
+    [[ $("${CUDA_HOME:-/nowhere}/bin/nvcc" --version 2>/dev/null) == *"release 11."[1-9]* ]] &&
+        "$ACTIVE_PYTHON" -c 'from ctypes import CDLL; CDLL("libcudart.so.11.0"); CDLL("libcudnn.so.8")' 2>/dev/null
+}
+
+if [[ " $* " != *" gpu "* ]] && sees_gpu && ! has_cuda_11; then
+    extras+=(gpu)
+    gpu_notice="A GPU is visible, so this adds CUDA 11's libraries, 3 GB. To do without, set CUDA_VISIBLE_DEVICES=''."
+fi
 
 make_venv() {
     local lender=$1
@@ -88,6 +104,7 @@ fi
 
 require_supported "$venv_python"
 cd "$ROOT"
+[ -z "${gpu_notice:-}" ] || echo "$gpu_notice"
 if has_foreign_mindspore; then
     echo "Installing txl beside the MindSpore that is already there."
     pip_install --no-deps --editable .
@@ -98,4 +115,4 @@ else
     pip_install --constraint constraints.txt --editable ".[$(IFS=, && echo "${extras[*]}")]"
 fi
 echo "$wanted" >> "$installed_file"
-echo "Ready. To use the txl command, run: source .venv/bin/activate"
+echo "Ready. To use the txl command and the extras, run: source .venv/bin/activate"

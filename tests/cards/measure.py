@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -19,9 +20,9 @@ from tests.launch.jobs import free_port
 from txl.config import load_config
 from txl.config.stored import config_to_dict
 from txl.data import resolve_clusters, standard_size
+from txl.errors import TxlError
 from txl.runtime import start
 
-ROOT = Path(__file__).resolve().parents[2]
 WARM_STEPS, STEPS = 3, 3
 MARK = "# end of a step"
 WAITS_OF_A_MARK = 2
@@ -31,24 +32,31 @@ WAITS_OF_A_MARK = 2
 class Step:
     trace: Trace
     peak_gib: float
+    whole_run: Trace
 
 
 def measure_step(device, preset, settings, ranks=1, gib=1024):
-    """With several ranks only the first trains. The others join the cluster and idle, which is much cheaper."""
+    """The run is cut short, unless its max_step is the steps measured: then it goes on to its closing test.
+
+    With several ranks only the first trains. The others join the cluster and idle, which is much cheaper.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         config = load_config(preset, **settings, device_target=device, train_url=str(folder / "run"))
         if not config.datadir and config.dataset != "demo":
             config = _with_made_up_corpus(config, folder / "corpus")
         (folder / "settings.json").write_text(json.dumps(config_to_dict(config)))
-        environment = os.environ | {"PYTHONPATH": str(ROOT)} | card_variables(device, folder, ranks, gib)
+        environment = os.environ | card_variables(device, folder, ranks, gib)
         environment |= {"STANDIN_ALONE": "1", "TXL_THREADS": "2"}  # with one thread MindSpore launches another way
-        _run_ranks([sys.executable, "-m", __name__, scratch], environment, ranks, folder)
+        with ranks_of(["-m", __name__, scratch], environment, ranks, folder) as processes:
+            if status := processes[0].wait():
+                raise TxlError(f"Training ended with status {status}:\n{(folder / 'output').read_text()[-6000:]}")
         whole = Trace.read(folder).lines
         ends = [n for n, line in enumerate(whole) if line == MARK]
         steps = [Trace(whole[begin + 1 : end - WAITS_OF_A_MARK]) for begin, end in pairwise(ends[-STEPS - 1 :])]
         # Twice a second a step also looks for a request to stop. The shortest is one that does not.
-        return Step(min(steps, key=lambda step: len(step.lines)), float((folder / "peak").read_text()))
+        steady = min(steps, key=lambda step: len(step.lines))
+        return Step(steady, float((folder / "peak").read_text()), Trace(whole))
 
 
 def _with_made_up_corpus(config, folder):
@@ -67,8 +75,10 @@ def _with_made_up_corpus(config, folder):
     return load_config(config, dataset="text", tokenizer="word", datadir=str(folder))
 
 
-def _run_ranks(command, environment, ranks, folder):
-    roles = [{}]
+@contextmanager
+def ranks_of(arguments, environment, ranks, folder):
+    """Python processes that meet as msrun's would. All write to the file `output`, and are killed at the end."""
+    command, roles = [sys.executable, *arguments], [{}]
     if ranks > 1:
         cluster = {"MS_WORKER_NUM": str(ranks), "MS_SCHED_PORT": str(free_port()), "MS_NODE_TIMEOUT": "1800"}
         environment = environment | cluster | {"MS_SCHED_HOST": "127.0.0.1", "MS_WORKER_IP": "127.0.0.1"}
@@ -77,8 +87,7 @@ def _run_ranks(command, environment, ranks, folder):
         options = {"cwd": folder, "stdout": output, "stderr": output}
         processes = [subprocess.Popen(command, env=environment | role, **options) for role in roles]
     try:
-        if status := processes[0].wait():
-            raise RuntimeError(f"Training ended with status {status}:\n{(folder / 'output').read_text()[-6000:]}")
+        yield processes
     finally:
         for process in processes:
             process.kill()
@@ -100,7 +109,8 @@ def _train_and_mark(folder):
                 print(MARK, file=trace)
             if run_context.original_args().cur_step_num == WARM_STEPS + STEPS:
                 (folder / "peak").write_text(str(ms.runtime.max_memory_allocated() / 2**30))
-                os._exit(0)
+                if settings["max_step"] > WARM_STEPS + STEPS:
+                    os._exit(0)
 
     train(settings, callbacks=[Mark()])
 

@@ -31,6 +31,19 @@ class Trace:
         return self.matching(KERNEL)
 
     @property
+    def products(self):
+        return self.matching(PRODUCT)
+
+    @property
+    def faults(self):
+        """Calls that the stand-in takes, but a real card would not.
+
+        Before MindSpore 2.9, a GPU's Select of unequal shapes leaves most of its result unwritten. Ascend has no
+        float64 but on its slow AI CPU.
+        """
+        return sorted(set(self.matching(r"_Z\d+CalSelectBroadcast|.* f64\[")))
+
+    @property
     def aclop_calls(self):
         """Launches of Ascend operators that CANN compiles at first use, where others are prebuilt."""
         return self.matching("aclop:")
@@ -55,7 +68,7 @@ class Trace:
     def products_after_first_all_reduce(self):
         """In one step's trace: above 0 if an all-reduce starts before the backward pass has ended."""
         first = self.lines.index(self.matching("AllReduce ")[0])
-        return len(Trace(self.lines[first:]).matching(PRODUCT))
+        return len(Trace(self.lines[first:]).products)
 
     def kernel_counts(self):
         return Counter(line.split()[0] for line in self.launches)

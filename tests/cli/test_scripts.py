@@ -1,14 +1,17 @@
 """The set-up scripts, in a copy of the checkout, with a pip that only records what it is asked."""
 
 import os
+import re
 import shutil
 import subprocess
 import venv
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from tests.conftest import ROOT
+from txl import extras
 
 RECORDING_PIP = """
 import os, pathlib, sys, sysconfig
@@ -87,6 +90,43 @@ def test_an_installed_mindspore_is_neither_replaced_nor_hidden_by_a_leftover_ven
     assert [name in second for name in ("tqdm", "pytest", "torch", "mindspore>")] == [True, True, False, False]
     assert machine.run(".venv/bin/python", "-c", "import mindspore").stdout == "the active one\n"
     assert machine.set_up() == ""
+
+
+def test_setup_adds_cuda_only_for_a_visible_gpu_that_lacks_it(machine, tmp_path):
+    def program(path, says):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\necho '{says}'\n")
+        path.chmod(0o755)
+
+    program(machine.python.with_name("uname"), "x86_64")
+    program(machine.python.with_name("nvidia-smi"), "GPU 0: NVIDIA A100")
+    program(tmp_path / "cuda/bin/nvcc", "Cuda compilation tools, release 11.6, V11.6.124")
+    machine.environment |= {"CUDA_VISIBLE_DEVICES": "", "CUDA_HOME": str(tmp_path / "cuda")}
+    assert "gpu" not in machine.set_up()
+
+    machine.environment["CUDA_VISIBLE_DEVICES"] = "0"
+    (tmp_path / "stubs/ctypes.py").write_text("CDLL = str")  # every library loads
+    assert machine.set_up() == ""
+    (tmp_path / "stubs/ctypes.py").write_text("CDLL = open")  # none does
+    assert "--editable .[test,gpu]" in machine.set_up()
+    assert machine.set_up() == ""
+
+
+def test_the_advice_for_a_missing_extra_installs_it_where_it_is_then_used(machine, monkeypatch):
+    machine.install_mindspore()
+    (machine.checkout / "configs").mkdir()
+    monkeypatch.setattr(extras, "CHECKOUT", machine.checkout)
+    done = machine.run("bash", "-c", f"{extras.install_command('torch')} && command -v python")
+    assert done.stdout.endswith(f"{machine.checkout}/.venv/bin/python\n"), done.stderr
+    assert "torch" in machine.calls.read_text() and "mindspore" not in machine.calls.read_text()
+
+
+@pytest.mark.parametrize(
+    ("version", "fits"), [("2.6.0", False), ("2.7.0rc1", True), ("2.10.1", True), ("2.11.0rc1", False)]
+)
+def test_mindspore_is_bounded_at_both_ends(version, fits):
+    bounds = re.search(r'"mindspore(.*?)"', (ROOT / "pyproject.toml").read_text())[1]
+    assert SpecifierSet(bounds).contains(version, prereleases=True) == fits
 
 
 def test_setup_keeps_a_venv_that_it_did_not_make(machine):

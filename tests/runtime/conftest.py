@@ -40,6 +40,8 @@ def machine(monkeypatch, plain_environment):
             (ms.runtime, "set_memory"),
             (ms.device_context.ascend.op_precision, "precision_mode"),
             (ms.device_context.cpu.op_tuning, "threads_num"),
+            (ms.device_context.ascend.op_precision, "matmul_allow_hf32"),
+            (ms.device_context.gpu.op_precision, "matmul_allow_tf32"),
             (communication, "init"),
         ]:
             monkeypatch.setattr(
@@ -51,7 +53,8 @@ def machine(monkeypatch, plain_environment):
         monkeypatch.setattr(compat, "plugin_loaded", lambda kind: loads and kind == device)
         monkeypatch.setattr(compat, "card_count", lambda kind: cards)
         monkeypatch.setattr(compat, "ascend_family", lambda: chip)
-        monkeypatch.setattr(compat, "gpu_name", lambda: "Tesla V100")
+        monkeypatch.setattr(compat, "gpu_name", lambda: chip)
+        monkeypatch.setattr(compat, "gpu_capability", lambda: (7, 0) if chip == "V100" else (8, 0))
         monkeypatch.setattr(session, "_first_start", None)
         monkeypatch.setattr(graph_cache, "_wanted", None)
         return calls

@@ -90,7 +90,36 @@ def test_a_process_started_as_a_rank_joins_as_one(machine, plain_environment, va
     plain_environment.update(variables)
     ranks = started(deterministic=True).ranks
     assert (ranks.rank, ranks.size) == planned_ranks() == place
-    assert calls.mock_calls[:3] == [device_call, call.set_deterministic(True), call.init()]
+    early_mode = [call.set_context(mode=0)] * (variables is MODELARTS)
+    expected = [device_call, call.set_deterministic(True), *early_mode, call.init()]
+    assert calls.mock_calls[: len(expected)] == expected
+
+
+def test_ranks_from_a_table_say_that_they_run_at_o2_and_refuse_less(machine, plain_environment):
+    machine("Ascend")
+    plain_environment.update(MODELARTS)
+    for settings in ({"jit_level": "O0"}, {"mode": "pynative"}):
+        with pytest.raises(InputError, match="MA_RUN_METHOD=msrun"):
+            started(**settings)
+    assert started().jit_level == "O2"
+
+
+@pytest.mark.parametrize("variables", [{}, {"RANK_ID": "0", "RANK_SIZE": "1"}])
+def test_one_rank_drops_an_inherited_table(machine, plain_environment, variables):
+    machine("Ascend")
+    plain_environment.update(variables, RANK_TABLE_FILE="table.json")
+    assert started().jit_level == "O0"
+    assert "RANK_TABLE_FILE" not in plain_environment
+
+
+@pytest.mark.setting("tf32")
+@pytest.mark.parametrize(("device", "name"), [("GPU", "TF32"), ("Ascend", "HF32")])
+def test_tf32_reaches_mindspore_and_never_a_later_run_that_did_not_ask(machine, device, name):
+    calls = machine(device)
+    assert name in started(tf32=True).describe()
+    getattr(calls, f"matmul_allow_{name.lower()}").assert_called_once_with(True)
+    with pytest.raises(InputError, match="tf32 cannot change"):
+        started()
 
 
 def test_a_ranks_link_wait_is_raised_before_mindspore_can_set_its_own(plain_environment):
@@ -145,6 +174,12 @@ def test_a_ranks_share_of_threads_reaches_mindspore(machine, plain_environment):
         ("CPU", "", {"max_device_memory": "3GB"}, "max_device_memory"),
         ("CPU", "", {"jit_level": "O2"}, "jit_level"),
         ("CPU", "", {"bf16": True}, "bf16"),
+        ("CPU", "", {"tf32": True}, "tf32"),
+        ("GPU", "V100", {"tf32": True}, "tf32 needs an A100"),
+        ("GPU", "", {"tf32": True, "fp16": True}, "Choose one"),
+        ("Ascend", "ascend910", {"tf32": True}, "tf32"),
+        ("GPU", "", {"jit_level": "O1"}, "fuses nothing"),
+        ("GPU", "", {"jit_level": "O2"}, "fuses nothing"),
         ("GPU", "", {"precision_mode": "force_fp16"}, "precision_mode"),
         ("GPU", "", {"device_id": 8}, "numbered 0 to 7"),
         ("GPU", "", {"max_device_memory": "30"}, "max_device_memory"),

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 
 import mindspore as ms
-import mindspore as ms
 import numpy as np
 from mindspore import Tensor
 

@@ -3,7 +3,6 @@
 Features are tested for, not version numbers. Importing this module imports MindSpore.
 """
 
-from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -36,11 +35,6 @@ def plugin_error(device: str) -> str:
     return next((line for line in lines if f"libmindspore_{device.lower()}" in line), "")
 
 
-def plugin_file(device: str) -> Path | None:
-    """The newest of this build's plugins for the device."""
-    return max(Path(ms.__file__).parent.glob(f"lib/plugin/libmindspore_{device.lower()}.so*"), default=None)
-
-
 def card_count(device: str) -> int:
     """The visible cards of a device whose plugin has loaded."""
     if hasattr(ms, "device_context"):
@@ -55,6 +49,11 @@ def ascend_family() -> str:
 
 def gpu_name() -> str:
     return str(ms.hal.get_device_name(ms.get_context("device_id")))
+
+
+def gpu_capability() -> tuple[int, int]:
+    major, minor = ms.hal.get_device_capability(ms.get_context("device_id"))
+    return major, minor
 
 
 def cann_warnings() -> list[str]:
@@ -91,6 +90,13 @@ def set_precision_mode(mode: str) -> None:
         ms.device_context.ascend.op_precision.precision_mode(mode)
     else:
         ms.set_context(ascend_config={"precision_mode": mode})
+
+
+def allow_tf32(device: str) -> None:
+    if device == "GPU":
+        ms.device_context.gpu.op_precision.matmul_allow_tf32(True)
+    else:
+        ms.device_context.ascend.op_precision.matmul_allow_hf32(True)
 
 
 def set_deterministic() -> None:

@@ -1,33 +1,25 @@
 """Which device to run on, and why a card cannot be used."""
 
 import os
-import re
-import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 from txl.errors import InputError
+from txl.extras import install_command
+from txl.runtime import cuda
+from txl.runtime.failures import plain_words
+from txl.runtime.plugins import missing_libraries, plugin_file
 
 
 @dataclass(frozen=True)
 class CardKind:
     device_files: str  # under /dev, one for each card that the driver shows
     visible_variable: str
-    remedy: str
 
 
 CARDS = {
-    "Ascend": CardKind(
-        "davinci[0-9]*",
-        "ASCEND_RT_VISIBLE_DEVICES",
-        "Install CANN and source its set_env.sh (usually in /usr/local/Ascend/ascend-toolkit)",
-    ),
-    "GPU": CardKind(
-        "nvidia[0-9]*",
-        "CUDA_VISIBLE_DEVICES",
-        "MindSpore needs CUDA 11.6 (or 11.1) and cuDNN 8 on LD_LIBRARY_PATH; CUDA 12 will not do",
-    ),
+    "Ascend": CardKind("davinci[0-9]*", "ASCEND_RT_VISIBLE_DEVICES"),
+    "GPU": CardKind("nvidia[0-9]*", "CUDA_VISIBLE_DEVICES"),
 }
 
 
@@ -39,17 +31,31 @@ def card_present(device: str) -> bool:
 
 
 def why_not_loaded(device: str) -> str:
-    """Why the device's plugin did not load: at best, every library that it lacks."""
+    """Why the device's plugin did not load, in brackets, and then the remedy."""
     from txl.runtime import compat
 
-    plugin = compat.plugin_file(device)
-    if plugin is None:
-        return "this build of MindSpore has none"
-    linked = subprocess.run(["ldd", plugin], capture_output=True, text=True).stdout if shutil.which("ldd") else ""
-    missing = sorted({name for name in re.findall(r"(\S+) => not found", linked) if "mindspore" not in name})
+    if plugin_file(device) is None:
+        return f"(this build of MindSpore has none). Install one for {device}"
+    missing = missing_libraries(device)
+    causes = [cuda.nvcc_fault()] if device == "GPU" else []
     if missing:
-        return "not found: " + ", ".join(missing[:10]) + (", ..." if missing[10:] else "")
-    return compat.plugin_error(device) or "MindSpore gives no reason; GLOG_v=1 shows its search"
+        causes.append("not found: " + ", ".join(missing[:10]) + (", ..." if missing[10:] else ""))
+    cause = "; ".join(filter(None, causes)) or compat.plugin_error(device) or "GLOG_v=1 shows MindSpore's search"
+    return f"({cause}). {_remedy(device, missing)}"
+
+
+def _remedy(device: str, missing: list[str]) -> str:
+    if device == "Ascend":
+        return "Install CANN and source its set_env.sh (usually in /usr/local/Ascend/ascend-toolkit)"
+    driver = "Install NVIDIA's driver, or start the container with its GPUs" if cuda.DRIVER in missing else None
+    if not cuda.wheels_installed():
+        wheels = f"It needs CUDA 11 and cuDNN 8, which can sit beside CUDA 12. For them, run `{install_command('gpu')}`"
+        return ". ".join(filter(None, [driver, wheels]))
+    if driver:
+        return driver
+    if cuda.uses_wheels():
+        return "A wheel for a later CUDA may have overwritten CUDA 11's. Delete .venv, and set it up again without that"
+    return "txl can point MindSpore to the extra gpu only before it is imported. Write `from txl import train` first"
 
 
 def count_cards(device: str) -> int:
@@ -63,11 +69,11 @@ def count_cards(device: str) -> int:
                 return count
             cause = "it counts no card"
         except RuntimeError as error:
-            cause = str(error).strip().splitlines()[0]
+            cause = f"the driver failed ({plain_words(error)})"
         problem = f"MindSpore's {device} plugin loaded, but {cause}. Check the driver and {kind.visible_variable}"
     else:
         card = "There is a card, but" if card_present(device) else f"No {device} card is visible, and"
-        problem = f"{card} MindSpore's {device} plugin did not load ({why_not_loaded(device)}). {kind.remedy}"
+        problem = f"{card} MindSpore's {device} plugin did not load {why_not_loaded(device)}"
     raise InputError(f"{problem}. To run without a card, pass --device_target CPU.")
 
 

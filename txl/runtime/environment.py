@@ -5,10 +5,13 @@ import warnings
 
 from txl.config.cache import cache_folder
 from txl.errors import InputError
+from txl.runtime.cuda import use_cuda_wheels
+
+RANK_TABLE_VARIABLES = ("RANK_TABLE_FILE", "MINDSPORE_HCCL_CONFIG_PATH")
 
 
 def quiet_framework() -> None:
-    """Keep MindSpore's warnings off the screen and its scratch folders out of the working folder.
+    """Keep MindSpore's warnings off the screen and its scratch folders out of the working folder, and show it CUDA.
 
     Call it before MindSpore is first imported. The user's own values win, so `GLOG_v=2` brings the warnings back.
     """
@@ -22,6 +25,7 @@ def quiet_framework() -> None:
         warnings.filterwarnings("ignore", module=r"mindspore(\.|$)")
         # Loading MindSpore's libraries changes how the processor treats subnormals, which NumPy remarks on.
         warnings.filterwarnings("ignore", message="The value of the smallest subnormal")
+    use_cuda_wheels()
 
 
 def whole_number(*names: str) -> int | None:
@@ -36,7 +40,13 @@ def whole_number(*names: str) -> int | None:
 
 def rank_table() -> str | None:
     """The path of the Ascend rank table that this process inherited."""
-    return os.environ.get("RANK_TABLE_FILE") or os.environ.get("MINDSPORE_HCCL_CONFIG_PATH") or None
+    return next(filter(None, map(os.environ.get, RANK_TABLE_VARIABLES)), None)
+
+
+def drop_rank_table() -> None:
+    """For a process that works alone. Notebooks export a table, and with one MindSpore forces jit_level O2."""
+    for name in RANK_TABLE_VARIABLES:
+        os.environ.pop(name, None)
 
 
 def is_pod() -> bool:

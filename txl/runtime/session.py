@@ -9,8 +9,18 @@ from dataclasses import dataclass, field, replace
 
 from txl.config.schema import Config
 from txl.errors import InputError, TxlError
+from txl.runtime.cuda import prefer_nccl_wheel
 from txl.runtime.devices import choose_device
-from txl.runtime.environment import assigned_card, is_pod, planned_ranks, quiet_framework, started_by, whole_number
+from txl.runtime.environment import (
+    assigned_card,
+    drop_rank_table,
+    is_pod,
+    planned_ranks,
+    quiet_framework,
+    started_by,
+    whole_number,
+)
+from txl.runtime.failures import device_errors, plain_words
 from txl.runtime.graph_cache import want_cached_graph
 from txl.runtime.ranks import Ranks
 
@@ -29,6 +39,7 @@ class Runtime:
     chip: str
     half_products: bool = False  # float32 matrix products run in float16
     flags_overflow: bool = False  # overflow shows in a hardware flag, not as inf or NaN
+    tf32: bool = False  # float32 matrix products round their inputs to TF32, or on Ascend to HF32
     precision_mode: str | None = None
     jit_level: str | None = None
     ranks: Ranks = field(default_factory=Ranks)
@@ -41,6 +52,8 @@ class Runtime:
             parts.append(f"precision_mode {self.precision_mode}")
         if self.half_products:
             parts.append("float32 products run in float16")
+        if self.tf32:
+            parts.append(f"float32 products run in {'TF32' if self.device == 'GPU' else 'HF32'}")
         return ", ".join(parts)
 
 
@@ -61,10 +74,12 @@ def start(config: Config) -> Runtime:
     if os.environ.get("MS_SIMULATION_LEVEL"):
         raise InputError("MS_SIMULATION_LEVEL is set, which makes MindSpore return zeros for every result. Unset it.")
     if _first_start is None:
-        _first_start = config, _open_device(config)
+        with device_errors(lambda: "Other processes may hold it; else lower max_device_memory."):
+            _first_start = config, _open_device(config)
     first_config, runtime = _first_start
+    if config.device_target in ("auto", runtime.device):  # first, since a new process would not help with these
+        check_settings(config, runtime.device, runtime.chip, runtime.ranks.size)
     _check_unchanged(config, first_config, runtime)
-    check_settings(config, runtime.device, runtime.chip, runtime.ranks.size)
     return _set_compiler(config, runtime)
 
 
@@ -89,6 +104,16 @@ def check_settings(config: Config, device: str, chip: str | None, ranks: int) ->
                 raise InputError(f"{name} is for cards, and this runs on CPU. Leave it unset.")
         if config.jit_level not in (None, "O0"):
             raise InputError(f"jit_level {config.jit_level} is for cards, and this runs on CPU. Leave it unset.")
+    if device == "GPU" and config.jit_level not in (None, "O0"):
+        raise InputError(f"jit_level {config.jit_level} is for Ascend: on GPU it fuses nothing. Leave it unset.")
+    if _forces_o2(device) and (config.jit_level not in (None, "O2") or config.mode == "pynative"):
+        name = "mode pynative" if config.mode == "pynative" else f"jit_level {config.jit_level}"
+        raise InputError(
+            f"{name} cannot hold: ranks that start from a rank table run whole graphs, at jit_level O2."
+            " Drop it, or start them with `txl launch` or msrun (on ModelArts, set MA_RUN_METHOD=msrun)."
+        )
+    if config.tf32 and (device == "CPU" or chip == FIRST_GENERATION):
+        raise InputError(f"tf32 needs a GPU or an Ascend 910B or later, and this runs on {device}. Drop it.")
     if config.precision_mode and device != "Ascend":
         raise InputError(f"precision_mode is for Ascend, and this runs on {device}. Leave it unset.")
     if config.bf16 and (device != "Ascend" or chip == FIRST_GENERATION):
@@ -106,10 +131,16 @@ def check_settings(config: Config, device: str, chip: str | None, ranks: int) ->
         raise InputError(f"{name} is about compiled graphs, and mode pynative has none. Drop one of the two.")
 
 
+def _forces_o2(device: str) -> bool:
+    return device == "Ascend" and started_by() == "rank table" and planned_ranks()[1] > 1
+
+
 def _open_device(config: Config) -> Runtime:
     from txl.runtime import compat
 
     _, size = planned_ranks()
+    if size == 1:
+        drop_rank_table()
     device, cards = choose_device(config.device_target)
     check_settings(config, device, None, size)
     card = None if device == "CPU" else assigned_card() if config.device_id is None else config.device_id
@@ -128,6 +159,8 @@ def _open_device(config: Config) -> Runtime:
             compat.set_precision_mode(runtime.precision_mode)
         except ValueError as error:
             raise InputError(str(error)) from error
+    if config.tf32:
+        compat.allow_tf32(device)
     if config.deterministic:
         compat.set_deterministic()
     if threads := whole_number("TXL_THREADS"):
@@ -136,7 +169,9 @@ def _open_device(config: Config) -> Runtime:
         runtime = replace(runtime, ranks=_join(device))
     if device != "Ascend":  # asked last: until the ranks have met, a process does not know its GPU
         runtime = replace(runtime, chip=compat.gpu_name() if device == "GPU" else platform.machine())
-    return runtime
+    if config.tf32 and device == "GPU" and compat.gpu_capability() < (8, 0):
+        raise InputError(f"tf32 needs an A100 or a later GPU, and this is a {runtime.chip}. Use fp16 instead.")
+    return replace(runtime, tf32=config.tf32)
 
 
 def _describe_ascend(precision_mode: str | None) -> Runtime:
@@ -156,14 +191,19 @@ def _describe_ascend(precision_mode: str | None) -> Runtime:
 
 
 def _join(device: str) -> Ranks:
+    import mindspore as ms
     from mindspore import communication
 
     if device == "CPU" and started_by() != "msrun":
         raise InputError(f"CPU ranks meet only through msrun, not {started_by()}. Use `txl launch`.")
+    if device == "GPU":
+        prefer_nccl_wheel()
+    if _forces_o2(device):
+        ms.set_context(mode=ms.GRAPH_MODE)  # up to MindSpore 2.7.0, init() refuses a rank table in its default mode
     try:
         communication.init()
     except RuntimeError as error:
-        raise TxlError(f"The ranks could not meet: {str(error).strip()}") from error
+        raise TxlError(f"The ranks could not meet: {plain_words(error)}.") from error
     ranks = Ranks(communication.get_rank(), communication.get_group_size())
     if (ranks.rank, ranks.size) != planned_ranks():
         raise TxlError(f"MindSpore made this rank {ranks.rank} of {ranks.size}; the launcher said {planned_ranks()}.")
@@ -174,6 +214,7 @@ def _check_unchanged(config: Config, first: Config, runtime: Runtime) -> None:
     asked = [name for name in SET_ONCE if getattr(config, name) is not None and getattr(config, name) is not False]
     # On CPU these are refused or, like deterministic, hold anyway.
     changed = [name for name in asked if runtime.device != "CPU" and getattr(config, name) != getattr(first, name)]
+    changed += ["tf32"] * (config.tf32 != first.tf32)  # left on, it would coarsen a run that did not ask for it
     if config.device_target not in ("auto", runtime.device):
         choose_device(config.device_target)  # an absent device has a better message
         changed.append("device_target")
@@ -189,7 +230,7 @@ def _set_compiler(config: Config, runtime: Runtime) -> Runtime:
         # An error then points at its own line, and the launching threads do not spin on a busy CPU.
         ms.runtime.launch_blocking()
     keeps_default = runtime.device == "CPU" or runtime.chip == FIRST_GENERATION
-    jit_level = config.jit_level or (None if keeps_default else "O0")
+    jit_level = config.jit_level or ("O2" if _forces_o2(runtime.device) else None if keeps_default else "O0")
     if jit_level:
         ms.set_context(jit_config={"jit_level": jit_level})
     runtime = replace(runtime, jit_level=jit_level)

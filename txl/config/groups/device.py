@@ -17,13 +17,16 @@ class DeviceSettings:
     kernels: str = setting(
         "auto", "C++ kernels on CPU, or the portable graph", choices=("auto", "native", "graph"), free=True
     )
-    jit_level: str | None = setting(None, "MindSpore's optimisation level", choices=("O0", "O1", "O2"), free=True)
+    jit_level: str | None = setting(
+        None, "MindSpore's optimisation level; above O0 for Ascend only", choices=("O0", "O1", "O2"), free=True
+    )
     max_device_memory: str | None = setting(None, "most card memory to take, such as 30GB", free=True)
     precision_mode: str | None = setting(None, "Ascend's precision mode; unset: chosen by chip")
     deterministic: bool = setting(False, "deterministic operators on cards", free=True)
     compile_cache: bool = setting(False, "keep compiled graphs for the next start", free=True)
     fp16: bool = setting(False, "matrix products in float16, with float32 weights")
     bf16: bool = setting(False, "matrix products in bfloat16, where the device has it")
+    tf32: bool = setting(False, "float32 products in TF32 on GPU, or HF32 on Ascend: faster, and coarser")
     static_loss_scale: float | None = setting(None, "a fixed loss scale", above=0)
     dynamic_loss_scale: bool | None = setting(None, "adapt the loss scale; unset: on for float16 products")
     batch_chunk: int = setting(1, "accumulate gradients over this many parts of the batch", least=1, free=True)
@@ -41,7 +44,7 @@ CONDITIONS: Conditions = (
 def check(config: Any) -> None:
     if config.batch_chunk > config.batch_size:
         raise InputError(f"batch_chunk is {config.batch_chunk}. It must be at most batch_size ({config.batch_size}).")
-    if config.fp16 and config.bf16:
-        raise InputError("fp16 and bf16 are both on. Choose one.")
+    if len(precisions := [name for name in ("fp16", "bf16", "tf32") if getattr(config, name)]) > 1:
+        raise InputError(f"{precisions[0]} and {precisions[1]} are both on. Choose one.")
     if config.static_loss_scale and config.dynamic_loss_scale:
         raise InputError("static_loss_scale and dynamic_loss_scale are both set. Choose one.")
