@@ -18,7 +18,7 @@ from txl.kernels import find_kernels
 from txl.runtime import start
 from txl.training.optimizers import Adam, Optimizer
 from txl.training.precision import LossScale
-from txl.training.schedule import flat_part_end, learning_rate, why_not_extended
+from txl.training.schedule import check_extension, learning_rate
 from txl.training.update import Report, Update
 
 MODEL = {**TINY, "cutoffs": [4]}
@@ -212,8 +212,9 @@ def test_wsd_may_be_extended_only_while_the_longer_run_has_had_the_same_rates():
     for _ in range(50):
         steps, warmup, more = (int(n) for n in rng.integers(1, 30, 3))
         short = load_config({"scheduler": "wsd", "max_step": steps, "warmup_step": warmup, "cooldown": rng.random()})
-        long, flat = replace(short, max_step=steps + more), flat_part_end(short)
-        assert [why_not_extended(short, n, long.max_step) is None for n in (flat, flat + 1)] == [True, False]
+        long, flat = replace(short, max_step=steps + more), short.flat_part_end
         assert all(learning_rate(short, n) == learning_rate(long, n) for n in range(flat + 1))
-        assert why_not_extended(short, steps, steps) is None
-        assert "only rise" in why_not_extended(long, 0, steps)
+        check_extension(short, flat, long.max_step)
+        check_extension(short, steps, steps)
+        with pytest.raises(txl.InputError, match=f"falling since step {flat},"):
+            check_extension(short, flat + 1, long.max_step)

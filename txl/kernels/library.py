@@ -9,12 +9,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from txl.config.cache import cache_folder
-from txl.errors import InputError
+from txl.disk import building, locked
+from txl.errors import InputError, TxlError
 
 logger = logging.getLogger(__name__)
 
@@ -65,8 +65,8 @@ def build(flags: Sequence[str] = ("-march=native",)) -> Path:
             _compile(command, library)
         if not any(flag.startswith("-fsanitize") for flag in flags):  # those load only into a prepared process
             load(library)
-    except OSError as error:
-        raise BuildError(f"the kernels cannot be stored or loaded ({error}). {CACHE_REMEDY}") from error
+    except (OSError, TxlError) as error:
+        raise BuildError(f"the kernels cannot be stored or loaded ({error.__cause__ or error}). {CACHE_REMEDY}") from error
     return library
 
 
@@ -78,15 +78,12 @@ def load(library: Path) -> ctypes.CDLL:
 
 
 def _compile(command: list[str], library: Path) -> None:
-    logger.info("Compiling the CPU kernels, once")
-    library.parent.mkdir(parents=True, exist_ok=True)
-    # Built aside and renamed, so that processes which start together never load half a file.
-    with tempfile.TemporaryDirectory(dir=library.parent) as aside:
-        built = Path(aside) / library.name
-        _run([*command, *LINK_FLAGS, str(SOURCES / "library.cc"), "-o", str(built)])
-        with built.open("rb") as file:
-            os.fsync(file.fileno())
-        built.replace(library)
+    """Of processes that start together, one compiles and the others wait for it."""
+    with locked(library.parent):
+        if not library.exists():
+            logger.info("Compiling the CPU kernels, once")
+            with building(library) as partial:
+                _run([*command, *LINK_FLAGS, str(SOURCES / "library.cc"), "-o", str(partial)])
 
 
 def compiler() -> list[str]:

@@ -21,7 +21,7 @@ from txl.runtime import Ranks, Runtime
 from txl.training.fast_optimizers import Native, OperatorAdam, fastest
 from txl.training.joining import Joining, batches, by_shape
 from txl.training.optimizers import Adagrad, Adam, Gradients, Lamb, Muon, Optimizer, Sgd, Signals, State
-from txl.training.parallel import AllSum
+from txl.training.parallel import AllSum, shard_of
 
 RULES = {"adam": Adam, "adamw": Adam, "lamb": Lamb, "sgd": Sgd, "adagrad": Adagrad, "muon": Muon}
 ADAM_SHARE = 0.15  # of Muon's rate, for the other weights, unless adam_lr is set
@@ -120,15 +120,13 @@ class Joined(Bundle):
         super().__init__(optimizer, pieces, places if cut else by_shape(places, shapes), rate_share)
         rows = [[shapes[n] for n in row] for _, row in groupby(self.places, lambda n: cut and pieces[n].name)]
         length, grain = sum(map(math.prod, rows[0])), 1 if cut else math.prod(unit)
-        self.ranks = ranks = runtime.ranks if length > grain else Ranks()
+        self.ranks = ranks = runtime.ranks if cut or length > grain else Ranks()
         share = -(-length // (grain * ranks.size)) * grain
         self.joining = Joining(rows, runtime, padding=share * ranks.size - length)
         self.rank, self.layout = ranks.rank, (len(rows), ranks.size, share)
         self.shape = (len(rows), share) if cut else (share // grain, *unit)
         self.kept = ParameterTuple(_zeros(f"{slot}.{self.weights[0].name}", self.shape) for slot in optimizer.slots)
         self.all_gather = ops.AllGather() if ranks.size > 1 else None
-        if cut and ranks.size > 1:
-            optimizer.sum_over_ranks = AllSum(runtime)
         if not (optimizer.elementwise or optimizer.takes_stacks):
             self.optimizer = _OneByOne(optimizer)
 
@@ -185,12 +183,15 @@ def bundles_of(
 ) -> Iterator[Bundle]:
     """Every piece in one bundle. `own_rule` is the one that a user's model brings."""
     _check(own_rule, config)
-    runtime = runtime if config.shard_optimizer else replace(runtime, ranks=Ranks())
-    sharded, sizes = runtime.ranks.size > 1, [piece.parameter.size for piece in pieces]
-    alike: dict[tuple[type[Optimizer], float, float], list[int]] = {}
+    sizes = [piece.parameter.size for piece in pieces]
+    alike: dict[tuple[type[Optimizer], float, float, bool], list[int]] = {}
     for place, piece in enumerate(pieces):
-        alike.setdefault(_treatment(piece, own_rule or RULES[config.optim], config), []).append(place)
-    for (rule, decay, rate_share), places in alike.items():
+        treatment = _treatment(piece, own_rule or RULES[config.optim], config)
+        alike.setdefault((*treatment, bool(shard_of(piece))), []).append(place)
+    for (rule, decay, rate_share, is_shard), places in alike.items():
+        if is_shard and own_rule and not own_rule.elementwise:
+            raise InputError(f"{rule.__name__} is not elementwise, so it needs whole tables. Drop shard_vocabulary.")
+        sharded = config.shard_optimizer and runtime.ranks.size > 1 and not is_shard
         optimizer = fastest(rule, config, decay, runtime, kernels)
         joined = [n for n in places if sharded or _is_joined(pieces[n], optimizer, runtime.device)]
         if apart := [n for n in places if n not in joined]:
@@ -202,7 +203,10 @@ def bundles_of(
         kind = JoinedGradients if isinstance(optimizer, OperatorAdam) and not (decay or sharded) else Joined
         for tensors in by_unit.values():
             for batch in batches(list(tensors.values()), sizes, MOST_VALUES[runtime.device]):
-                yield kind(fastest(rule, config, decay, runtime, kernels), pieces, batch, rate_share, runtime)
+                optimizer = fastest(rule, config, decay, runtime, kernels)
+                if isinstance(optimizer, Lamb) and (is_shard or sharded):
+                    optimizer.sum_over_ranks = AllSum(runtime)
+                yield kind(optimizer, pieces, batch, rate_share, runtime if sharded else replace(runtime, ranks=Ranks()))
 
 
 def _treatment(piece: Piece, rule: type[Optimizer], config: Config) -> tuple[type[Optimizer], float, float]:

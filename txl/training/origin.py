@@ -19,6 +19,7 @@ from txl.inference.build import check_class, outline_model, plain_model
 from txl.runtime import Ranks, planned_ranks
 from txl.storage import Checkpoint, Run, open_checkpoint
 from txl.storage.checkpoint import MANIFEST, read_manifest
+from txl.training.schedule import check_extension
 from txl.training.settings import pretrained_checkpoint
 
 logger = logging.getLogger(__name__)
@@ -62,10 +63,12 @@ def find_origin(
             adopted = open_checkpoint(config.restart_dir)
             check_class(adopted, config, redact(config.restart_dir))
             _check_same_settings(config, adopted.config, (*_FROM_THE_CORPUS, "max_step"))
+            check_extension(adopted.config, adopted.step, config.max_step)
         run.adopt(config.restart_dir)
     if resumed := share_checkpoint(run.latest() if run else None, ranks, scratch):
         check_class(resumed, config, f"The run in {redact(config.train_url)}")
         _check_same_settings(config, resumed.config, _FROM_THE_CORPUS)
+        check_extension(resumed.config, resumed.step, config.max_step)
         if corpus is None or corpus.vocabulary.fingerprint != resumed.vocabulary.fingerprint:
             corpus = _in_vocabulary_of(config, resumed)
         if corpus is None or corpus.fingerprint != resumed.progress["corpus"]:

@@ -24,4 +24,4 @@ def _copy_into(parameter: Parameter, value: Tensor) -> Tensor:
 
 def vector_of(tensors: tuple[Tensor, ...]) -> Tensor:
     """In place of `ops.stack` of scalars."""
-    return ops.cat([tensor.reshape(-1) for tensor in tensors])
+    return ops.cat([tensor.reshape(-1) for tensor in tensors]) if len(tensors) > 1 else tensors[0].reshape(-1)

@@ -3,6 +3,8 @@
 import math
 
 from txl.config import Config
+from txl.errors import InputError
+from txl.storage.shelf import name_of
 
 
 def learning_rate(config: Config, step: int, decays: int = 0) -> float:
@@ -12,7 +14,7 @@ def learning_rate(config: Config, step: int, decays: int = 0) -> float:
         if step > warmup:
             return lr / math.sqrt(step)
         return lr * step / warmup**1.5 if warmup else lr
-    if config.scheduler == "wsd" and step > (flat := flat_part_end(config)):
+    if (flat := config.flat_part_end) is not None and step > flat:
         lr = config.eta_min + (lr - config.eta_min) * (config.max_step - step) / (config.max_step - flat)
     if step < warmup:
         return lr * (config.warmup_ratio + (1 - config.warmup_ratio) * step / warmup)
@@ -25,19 +27,11 @@ def learning_rate(config: Config, step: int, decays: int = 0) -> float:
     return max(lr * config.decay_rate**decays, config.lr_min)
 
 
-def flat_part_end(config: Config) -> int:
-    """The step after which wsd's rate starts to fall. Up to it, a run does not depend on max_step."""
-    return config.max_step - max(1, round(config.cooldown * config.max_step))
-
-
-def why_not_extended(stored: Config, step: int, max_step: int) -> str | None:
-    """Why a run of `stored` settings that has finished `step` may not take this `max_step`. None if it may."""
-    if max_step < stored.max_step:
-        return f"max_step was {stored.max_step} and is now {max_step}. It may only rise."
-    if max_step > stored.max_step and stored.scheduler == "wsd" and step > (flat := flat_part_end(stored)):
-        return (
+def check_extension(stored: Config, step: int, max_step: int) -> None:
+    """Refuse to lengthen a run of `stored` settings at `step`, if its rate has begun to fall for the end."""
+    if max_step > stored.max_step and (flat := stored.flat_part_end) is not None and step > flat:
+        way = f"Extend it in a new folder: --restart --restart_dir OLD/checkpoints/{name_of(flat)} --train_url NEW."
+        raise InputError(
             f"The run is at step {step}, and its rate has been falling since step {flat}, so it cannot take "
-            f"max_step {max_step}. Extend it from its checkpoint of step {flat}, in a new folder: "
-            "--restart --restart_dir CHECKPOINT --train_url NEW."
+            f"max_step {max_step}.\n{way if flat else 'It had no flat part. Start anew, perhaps with --pretrained.'}"
         )
-    return None

@@ -1,6 +1,6 @@
 """From a step's gradients to new weights: all-reduce, clipping and the optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from txl.model.weights import Piece
 from txl.runtime import Runtime
 from txl.training.bundles import bundles_of
 from txl.training.optimizers import Gradients
-from txl.training.parallel import SumInBuckets
+from txl.training.parallel import AllSum, SumInBuckets, shard_of
 from txl.training.prebuilt import assign_for, vector_of
 from txl.training.precision import LossScale
 
@@ -51,7 +51,8 @@ class Update(nn.Cell):
         self.places_apart = tuple(sorted(place for bundle in self.apart for place in bundle.places))
         self.updates = Parameter(Tensor(0, ms.int32), name="optimizer.updates", requires_grad=False)
         self.assign = assign_for(runtime)
-        self.sums_of_squares = sums_of_squares(kernels) if kernels else SumsOfSquares()
+        measured = (*self.places_apart, *(bundle.places[0] for bundle in self.joined))
+        self.norm = Norm([bool(shard_of(pieces[n])) for n in measured], runtime, kernels)
         self.loss_scale, self.weights = loss_scale, model.weights
         self.most_norm = config.clip if config.clip_by == "norm" else 0.0
         self.most_value = config.clip if config.clip_by == "value" else 0.0
@@ -65,8 +66,7 @@ class Update(nn.Cell):
             loss, overflows, measures = sums[0], sums[1], sums[2:]
         joined = tuple([bundle.join(gradients) for bundle in self.joined])
         unscale = 1 / self.loss_scale.factor
-        squares = self.sums_of_squares(*[gradients[n] for n in self.places_apart], *joined)
-        norm = ops.sqrt(squares.sum()) * unscale
+        norm = self.norm(*[gradients[n] for n in self.places_apart], *joined) * unscale
         finite = ops.logical_and(ops.isfinite(loss + norm), overflows < 0.5)
         # The optimizer applies this factor, perhaps without a pass of its own.
         factor = unscale * ops.minimum(self.most_norm / (norm + 1e-6), 1.0) if self.most_norm else unscale
@@ -93,9 +93,10 @@ class Update(nn.Cell):
         slots: dict[str, dict[int, np.ndarray]] = {}
         for bundle in (*self.apart, *self.joined):
             for slot in bundle.optimizer.slots:
-                slots.setdefault(slot, {}).update(zip(bundle.places, bundle.slot(slot), strict=True))
+                for n, own in zip(bundle.places, bundle.slot(slot), strict=True):
+                    slots.setdefault(slot, {})[n] = shard.whole(own) if (shard := shard_of(pieces[n])) else own
+        absent = [np.broadcast_to(np.float32(0), self.weights.shapes[piece.name])[piece.rows] for piece in pieces]
         for slot, values in slots.items():
-            absent = [np.broadcast_to(np.float32(0), piece.parameter.shape) for piece in pieces]
             whole = self.weights.join([values.get(n, absent[n]) for n in range(len(pieces))], copy=copy)
             state.update({f"optimizer.{slot}.{pieces[n].name}": whole[pieces[n].name] for n in sorted(values)})
         return state
@@ -112,10 +113,23 @@ class Update(nn.Cell):
         return [self.updates, self.loss_scale.factor, self.loss_scale.calm_steps]
 
 
-class SumsOfSquares(nn.Cell):
+class Norm(nn.Cell):
+    """Of all its tensors together. Those that are shards differ from rank to rank, and the others are copies."""
+
+    def __init__(self, are_shards: Sequence[bool], runtime: Runtime, kernels: Path | None) -> None:
+        super().__init__(auto_prefix=False)
+        self.kernel = sums_of_squares(kernels) if kernels else None
+        self.sum_over_ranks = AllSum(runtime) if any(are_shards) else None
+        self.shares = Tensor(np.where(are_shards, 1, 1 / runtime.ranks.size), ms.float32)
+
     def construct(self, *tensors: Tensor) -> Tensor:
-        sums = [(x * x).sum() for x in tensors]  # ops.square is far slower on CPU
-        return vector_of(tuple(sums)) if len(sums) > 1 else sums[0]
+        if self.kernel is not None:
+            squares = self.kernel(*tensors)
+        else:
+            squares = vector_of(tuple([(x * x).sum() for x in tensors]))  # ops.square is far slower on CPU
+        if self.sum_over_ranks is not None:
+            squares = self.sum_over_ranks(squares * self.shares)
+        return ops.sqrt(squares.sum())
 
 
 def _limited(gradients: Gradients, most: Tensor) -> Gradients:
@@ -129,4 +143,5 @@ def _stored(state: Mapping[str, np.ndarray], slot: str, piece: Piece) -> np.ndar
             f"The checkpoint has no {name}: it was trained with another optimizer. "
             "To start from its weights, use --pretrained."
         )
-    return np.ascontiguousarray(state[name][piece.rows])
+    whole, shard = state[name][piece.rows], shard_of(piece)
+    return np.asarray(shard.share(whole) if shard else whole, order="C")

@@ -41,6 +41,11 @@ class OptimizerSettings:
     sample_softmax: int = setting(-1, "negative samples in the training softmax; -1: the full softmax", least=-1)
     seed: int = setting(1111, "seed of weights, dropout and shuffling", least=0, below=2**31)
 
+    @property
+    def flat_part_end(self) -> int | None:
+        """The step after which wsd's rate falls. Up to it, a run does not depend on max_step."""
+        return self.max_step - max(1, round(self.cooldown * self.max_step)) if self.scheduler == "wsd" else None
+
 
 CONDITIONS: Conditions = (
     ("mom", "optim sgd", lambda c: c.optim == "sgd"),
