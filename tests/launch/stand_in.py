@@ -58,9 +58,13 @@ def msrun(log_dir, *jobs):
     scheduler = [("scheduler", "hang")] * jobs[0].startswith("0=")
     for name, act in [*scheduler, *(job.split("=") for job in jobs)]:
         role = {"MS_ROLE": "MS_SCHED"} if name == "scheduler" else {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": name}
-        with open(f"{log_dir}/{name if name == 'scheduler' else 'worker_' + name}.log", "w") as log:
-            options = {"stdout": log, "stderr": log, "start_new_session": name != "scheduler"}
-            subprocess.Popen([*SELF, "worker", name, act], env=os.environ | role, **options)
+        if os.fork() == 0:  # far cheaper than a new Python
+            os.environ.update(role)
+            if name != "scheduler":
+                os.setsid()
+            with open(f"{log_dir}/{name if name == 'scheduler' else 'worker_' + name}.log", "w") as log:
+                os.dup2(log.fileno(), 1), os.dup2(log.fileno(), 2)
+            return worker(name, act)
 
 
 def worker(name, act):
@@ -137,4 +141,4 @@ PLAYS = (
 ACTS = {play.__name__: play for play in PLAYS}
 
 if __name__ == "__main__":
-    sys.exit({"launcher": launcher, "msrun": msrun, "worker": worker}[sys.argv[1]](*sys.argv[2:]))
+    sys.exit({"launcher": launcher, "msrun": msrun}[sys.argv[1]](*sys.argv[2:]))

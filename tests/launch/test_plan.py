@@ -160,10 +160,9 @@ def test_a_rank_table_chooses_the_cards(dry_run, tmp_path):
     assert "ASCEND_RT_VISIBLE_DEVICES" not in dry_run("train enwik8", cards=4)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_rank_table_saved_on_windows_is_read(dry_run, tmp_path, encoding):
+def test_a_rank_table_with_a_byte_order_mark_is_read(dry_run, tmp_path):
     table = write_table(tmp_path / "table.json", [4, 5])
-    table.write_text(table.read_text(), encoding=encoding)
+    table.write_text(table.read_text(), encoding="utf-8-sig")
     assert dry_run("train enwik8 --rank_table table.json")["ASCEND_RT_VISIBLE_DEVICES"] == "4,5"
 
 

@@ -1,4 +1,5 @@
 import signal
+import sys
 
 import pytest
 
@@ -62,15 +63,51 @@ def test_a_restart_has_the_first_start_s_settings_whatever_became_of_the_files(t
     (tmp_path / "mine.yaml").write_text("base: common.yaml\nlr: 1e-3\ncutoffs: [4, 9]\ndatadir: 数据/007\n", "utf-8")
     (tmp_path / "common.yaml").write_text("base: tiny\nseed: 7\n")
     config = load_config(tmp_path / "mine.yaml", dataset="text")
-    restart = Restart(config, str(tmp_path / "mine.yaml"), tmp_path / "private")
+    restart = Restart(config, str(tmp_path / "mine.yaml"), tmp_path / "private", tmp_path / "logs")
     (tmp_path / "mine.yaml").write_text("lr: 5")
     (tmp_path / "common.yaml").unlink()
     assert load_config(restart.flags()[0].removeprefix("--config="), dataset="text") == config
 
 
+MODEL = """
+import txl
+from {neighbour} import WIDTH
+
+class Mine(txl.MemTransformerLM):
+    width = WIDTH
+"""
+
+
+def test_a_restart_runs_the_first_start_s_model_whatever_became_of_its_files(tmp_path, caplog):
+    (tmp_path / "mine.py").write_text(MODEL.format(neighbour="beside_mine"))
+    (tmp_path / "beside_mine.py").write_text("WIDTH = 1")
+    (tmp_path / "mine.yaml").write_text("model: mine.py:Mine")
+    config = load_config(tmp_path / "mine.yaml")
+    restart = Restart(config, str(tmp_path / "mine.yaml"), tmp_path / "private", tmp_path / "logs")
+    assert (restart.flags()[1], caplog.text) == (f"--model={tmp_path}/mine.py:Mine", "")
+
+    (tmp_path / "mine.py").unlink()
+    (tmp_path / "beside_mine.py").write_text("WIDTH = 2")
+    del sys.modules["beside_mine"]
+    settings, model = (flag.partition("=")[2] for flag in restart.flags())
+    assert load_config(settings, model=model).own.cls.width == 1
+    assert "mine.py has changed" in caplog.text
+
+
+def test_there_is_no_restart_once_a_file_that_the_model_imports_from_afar_has_changed(tmp_path, monkeypatch):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.py").write_text(MODEL.format(neighbour="far_from_mine"))
+    (tmp_path / "far_from_mine.py").write_text("WIDTH = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    restart = Restart(load_config(model=f"{tmp_path}/model/mine.py:Mine"), None, tmp_path, tmp_path)
+    (tmp_path / "far_from_mine.py").write_text("WIDTH = 2")
+    with pytest.raises(TxlError, match=r"far_from_mine\.py, which has changed"):
+        restart.flags()
+
+
 def test_max_minutes_counts_from_the_first_start(tmp_path, monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: 0)
-    restart = Restart(load_config(max_minutes=10), None, tmp_path)
+    restart = Restart(load_config(max_minutes=10), None, tmp_path, tmp_path)
     monkeypatch.setattr("time.monotonic", lambda: 450)
     assert restart.flags() == ["--max_minutes=2.5"]
     monkeypatch.setattr("time.monotonic", lambda: 600)

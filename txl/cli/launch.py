@@ -17,6 +17,8 @@ import logging
 import math
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -70,8 +72,9 @@ def run(args: argparse.Namespace) -> int:
     from txl.runtime.session import check_settings
 
     flags = _command_flags(args)
-    config, parsed = _settings(args, flags)
     translate_pod()
+    with _environment_kept():
+        config, parsed = _settings(args, flags)
     asks_for_watch = _check_watch_options(args)
     if started_by():  # mpirun or ModelArts has started one of us per card already
         plan, ranks = plan_alone(config.device_target), planned_ranks()[1]
@@ -98,10 +101,10 @@ def run(args: argparse.Namespace) -> int:
         os.execve(command[0], command, os.environ | plan.environment)
 
     with tempfile.TemporaryDirectory(prefix="txl-launch-") as private:
-        restart = Restart(config, parsed.config if args.max_restarts else None, Path(private))
         plan = replace(plan, machines=with_address(plan.machines))
         if args.command == "train":
             job.prepare_corpus(config)
+        restart = Restart(config, parsed.config if args.max_restarts else None, Path(private), log_dir)
         first, last = plan.local_ranks[0], plan.local_ranks[-1]
         log.info("Starting %s ranks %d to %d of %d. Their logs are in %s.", plan.device, first, last, ranks, log_dir)
         return supervise(
@@ -130,6 +133,16 @@ def _check_watch_options(args: argparse.Namespace) -> bool:
             " Run `txl launch` once on each machine instead."
         )
     return given
+
+
+@contextmanager
+def _environment_kept() -> Iterator[None]:
+    """A user's model imports MindSpore, which sets variables that would then pass for the user's own."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
 
 
 def _command_flags(args: argparse.Namespace) -> list[str]:

@@ -41,7 +41,8 @@ class Processes:
             (self.folder / name).mkdir()
             self.pulses[name] = new_pulse(self.folder / name / "pulse")
         # A killed rank cannot clear its scratch files, which may hold a whole checkpoint.
-        environment = os.environ | self.plan.environment | {"TMPDIR": str(self.folder)}
+        (self.folder / "tmp").mkdir()
+        environment = os.environ | self.plan.environment | {"TMPDIR": str(self.folder / "tmp")}
         environment[LAUNCHER] = f"{os.getpid()}:{self.plan.machines.node_rank}:{self.folder}"
         prctl(PR_SET_CHILD_SUBREAPER, 1)
         # Both start sessions of their own, so that Ctrl-C reaches the launcher alone.

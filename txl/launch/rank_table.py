@@ -10,7 +10,7 @@ from txl.launch.machines import Machines
 def read_rank_table(path: str) -> list[list[int]]:
     """For each machine, its card ids in the order of their ranks."""
     try:
-        table = json.loads(Path(path).read_bytes())
+        table = json.loads(Path(path).read_text(encoding="utf-8-sig"))
         if "server_list" not in table and "group_list" in table:  # ModelArts' form, which numbers no ranks
             machines = [machine for group in table["group_list"] for machine in group["instance_list"]]
             return [[int(card["device_id"]) for card in machine["devices"]] for machine in machines]

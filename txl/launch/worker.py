@@ -49,6 +49,6 @@ if __name__ == "__main__":
     report_to_launcher()
     serve_if_scheduler()
     try:
-        runpy.run_module("txl", run_name="__main__")
+        runpy.run_module("txl", run_name="__main__", alter_sys=True)
     finally:
         pulse.end()
