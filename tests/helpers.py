@@ -22,7 +22,9 @@ def random_state(settings, seed=0):
     """Every tensor random, biases too, and large enough that a wrong term shows."""
     rng = np.random.default_rng(seed)
     shapes = stock_shapes(Architecture(**settings))
-    return {name: rng.normal(name.endswith("norm.weight"), 0.3, shape).astype("f") for name, shape in shapes.items()}
+    if settings.get("block") == "modern" or settings.get("ngrams"):
+        shapes = txl.MemTransformerLM.outline(**settings).weights.shapes
+    return {name: rng.normal(name.endswith(("norm.weight", "gain")), 0.3, shape).astype("f") for name, shape in shapes.items()}
 
 
 def cached_losses(model, tokens):

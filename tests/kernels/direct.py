@@ -164,6 +164,39 @@ def check_rows(run, rng):
     check_gradients(rng, add_and_norm, inputs, d_out, gradients)
 
 
+def check_modern_rows(run, rng):
+    *shape, rate = pick(rng, (1, 3), (1, 7, 90), (3, 16, 41, 410), (0, 0.3))
+    keys, fixed = stream_keys(rng, shape[0]), np.array([SITE, rate, 1e-2])
+    (x, residual, d_out), factors = floats(rng, shape, shape, shape), mask(keys, shape, rate)
+    close(run("AddDropped", [x, residual, keys, fixed], shape), residual + x * factors)
+    close(out := run("Square", [x, keys, fixed], shape), np.maximum(x, 0) ** 2 * factors)
+    close(run("SquareGrad", [out, d_out, fixed], shape), 2 * np.maximum(x, 0) * factors * d_out)
+    close(run("RmsNorm", [x, fixed[2:]], shape), rms_norm(x))
+    check_gradients(rng, rms_norm, [x], d_out, [run("RmsNormGrad", [x, fixed[2:], d_out], shape)])
+
+    table, rows = floats(rng, (11, shape[2]))[0], rng.integers(11, size=shape[:2], dtype=np.int32)
+    close(run("TakeRows", [table, rows], shape), table[rows])
+    check_gradients(rng, lambda t: t[rows], [table], d_out, [run("RowsGrad", [table, rows, d_out], table.shape)])
+
+
+def rms_norm(x):
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-2)
+
+
+def check_turn(run, rng):
+    B, X, H, E, following, halves = pick(rng, (1, 3), (1, 7, 90), (1, 3), (2, 16, 42, 70), (0, 5), (1, 2))
+    x, d_out, gain, angles = floats(rng, *[(B, X, halves * H * E)] * 2, (H, E), (X + following + 1, E // 2))
+    arguments = [x, gain, np.hstack((np.sin(angles), np.cos(angles))), np.array([1e-2, following])]
+
+    def definition(x, gain):
+        real, imaginary = np.split(rms_norm(x[..., : H * E].reshape(B, X, H, E)) * gain, 2, 3)
+        turned = (real + 1j * imaginary) * np.exp(1j * angles[1 : X + 1, None].astype(np.float64))
+        return np.concatenate((np.concatenate((turned.real, turned.imag), 3).reshape(B, X, -1), x[..., H * E :]), 2)
+
+    close(run("Turn", arguments, x.shape), definition(x, gain))
+    check_gradients(rng, definition, [x, gain], d_out, run("TurnGrad", [*arguments, d_out], x.shape, gain.shape))
+
+
 def check_cross_entropy(run, rng):
     N, V, spread = pick(rng, (1, 9, 100), (1, 7, 204, 2048, 5003), (1, 40))
     logits, bias, d_out = floats(rng, (N, V), (V,), (N,))

@@ -13,6 +13,8 @@ SHAPES = {
     "no memory": {"mem_len": 0, "ext_len": 3, "pre_lnorm": True},
     "a window that wraps": {"tgt_len": 31, "mem_len": 90, "same_length": True, "clamp_len": 20, "untie_r": True},
     "zero memory": {"zero_memory": True, "pre_lnorm": True, "cutoffs": (5, 11), "div_val": 2},
+    "modern": {"block": "modern", "d_head": 42, "tgt_len": 50, "mem_len": 70, "ngrams": (2, 3), "ngram_dropout": 0.2},
+    "modern without memory": {"block": "modern", "mem_len": 0, "ext_len": 3},
 }
 COMPILED = [pytest.param(shape, "graph", marks=pytest.mark.slow) for shape in SHAPES]
 WAYS = [*((shape, "pynative") for shape in SHAPES), *COMPILED]
@@ -33,7 +35,8 @@ def test_the_cache_gives_the_same_losses(library, kernels_run, shape, mode):
     ]
     native, graph = (txl.token_losses(model, tokens) for model in models)
     np.testing.assert_allclose(native, graph, atol=2e-5, rtol=0)
-    assert {"FillCache", "CachedAttention", "Activate", "MatMulTransposeB", "CrossEntropy"} <= kernels_run()
+    own = {"Turn", "RelativeAttention", "Square"} if "block" in settings else {"FillCache", "CachedAttention", "Activate"}
+    assert own | {"MatMulTransposeB", "CrossEntropy"} <= kernels_run()
 
 
 @pytest.mark.parametrize(("shape", "mode"), WAYS)
@@ -45,7 +48,9 @@ def test_training_with_dropout_reaches_the_same_state(library, kernels_run, shap
     for _ in range(3):
         np.testing.assert_allclose(*(take_step(trainer) for trainer in trainers), rtol=1e-4)
     norm = "NormGrad" if settings.get("pre_lnorm") else "AddAndNormGrad"
-    assert {"RelativeAttentionGrad", "ActivateGrad", "MatMulTransposeA", "Dropout", norm} <= kernels_run()
+    own = {"TurnGrad", "SquareGrad", "RmsNormGrad", "AddDropped"} if "block" in settings else {"ActivateGrad", norm}
+    own |= {"TakeRows", "RowsGrad"} if "ngrams" in settings else set()
+    assert own | {"RelativeAttentionGrad", "MatMulTransposeA", "Dropout"} <= kernels_run()
     native, graph = (trainer.state() for trainer in trainers)
     assert native.keys() == graph.keys()
     for name in graph:

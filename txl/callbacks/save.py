@@ -41,12 +41,12 @@ class Save(Callback):
         if self._mark() == self._saved:
             return
         trainer.read_reports()
-        state = trainer.state(copy=False)
+        state, weights = trainer.state(copy=False), trainer.model.weights.state(copy=False)
         if self.run is not None:
             self.run.save(
                 config=trainer.config,
                 vocabulary=self.vocabulary,
-                weights=trainer.model.weights.state(copy=False),
+                weights=weights,
                 step=trainer.progress.step,
                 progress=asdict(trainer.progress) | {"elapsed": trainer.so_far()["elapsed"]},
                 model_source=self._model_source,

@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> int:
     if planned_ranks()[1] > 1:
         from txl.doctor.collectives import across_ranks
 
-        ranks = start(config).ranks
-        return _check({"all reduce": lambda: across_ranks(ranks)})
+        runtime = start(config)
+        return _check({"all reduce": lambda: across_ranks(runtime)})
 
     _show(facts.software())
     _show(facts.devices())

@@ -9,6 +9,7 @@ examples:
   txl eval --ckpt_path runs/enwik8 --split all --tgt_len 80 --mem_len 2100 --clamp_len 820 --same_length
   txl eval --ckpt_path runs/tiny --mem_len 0,32,128,512 --plot context.png
   txl eval --ckpt_path runs/tiny --dynamic_lr 1e-4,3e-4,1e-3
+  txl eval --ckpt_path runs/tiny --neural_cache 8192 --batch_size 1
 """
 
 import argparse
@@ -21,6 +22,9 @@ from txl.cli.using import add_checkpoint_flag, add_device_flags, print_json
 from txl.errors import InputError
 from txl.inference.overrides import CORPUS, LENGTHS, READING
 from txl.inference.targets import new_file
+
+OPTIONS = """dynamic_rule dynamic_decay dynamic_eps neural_cache neural_cache_theta neural_cache_lambda
+token_losses""".split()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +50,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     dynamic.add_argument("--dynamic_rule", choices=("rms", "sgd"), help="rms reads training text too [rms]")
     dynamic.add_argument("--dynamic_decay", type=float, metavar="X", help="pull towards the trained weights [0]")
     dynamic.add_argument("--dynamic_eps", type=float, metavar="X", help="floor under each rms, in means of all [1]")
+    cache = parser.add_argument_group("Neural cache: mixes in the tokens that followed like states in the same stream")
+    cache.add_argument("--neural_cache", type=int, metavar="N", help="pairs of state and token that a stream keeps")
+    cache.add_argument("--neural_cache_theta", type=float, metavar="X", help="sharpness [the best on validation]")
+    cache.add_argument("--neural_cache_lambda", type=float, metavar="X", help="its share [the best on validation]")
     add_device_flags(parser)
 
 
@@ -61,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot is not None and len(args.mem_len) < 2:
         raise InputError("--plot draws the score against mem_len. Give several, such as --mem_len 0,64,256.")
     plot = None if args.plot is None else check_target(args.plot)
-    options = {name: getattr(args, name) for name in ("dynamic_rule", "dynamic_decay", "dynamic_eps", "token_losses")}
+    options = {name: getattr(args, name) for name in OPTIONS}
     if args.file is not None:
         _check_file_flags(args, settings)
         options |= {"file": args.file} | {name: settings.pop(name, None) for name in READING}
@@ -96,7 +104,8 @@ def _check_file_flags(args: argparse.Namespace, settings: dict[str, Any]) -> Non
 
     if args.split != "test":
         raise InputError("--file is scored whole, in the test split's place. Leave --split out.")
-    reads_corpus = args.dynamic_lr or not is_ours(args.ckpt_path)
+    chooses = args.neural_cache and None in (args.neural_cache_theta, args.neural_cache_lambda)
+    reads_corpus = args.dynamic_lr or chooses or not is_ours(args.ckpt_path)
     for name in ("test_files",) if reads_corpus else (name for name in CORPUS if name not in READING):
         if name in settings and (name, settings[name]) != ("dataset", "text"):
             raise InputError(f"--{name} has no effect beside --file. Leave one of them out.")

@@ -6,7 +6,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from txl import __version__
@@ -15,7 +15,7 @@ from txl.config import redact
 from txl.config.own_model import mistake_in_model
 from txl.config.values import nearest_hint
 from txl.errors import InputError, TxlError
-from txl.runtime import quiet_framework, serve_if_scheduler
+from txl.runtime import device_errors, quiet_framework, serve_if_scheduler
 
 COMMANDS = {
     "train": "train a model, or resume a run",
@@ -23,6 +23,7 @@ COMMANDS = {
     "prepare": "download and encode a corpus",
     "generate": "continue a prompt",
     "score": "give the loss of each line of a file",
+    "inspect": "show where a model attends, and how much context it uses",
     "convert": "import a checkpoint of another implementation",
     "export": "write a model for use outside txl",
     "average": "average checkpoints' weights",
@@ -50,10 +51,15 @@ Exit status: 0 done, 1 failure, 2 bad input, 75 saved but unfinished."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command line, and return its exit status."""
+    return guarded(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+
+
+def guarded(command: Callable[[], int]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an ASCII locale must not end a run
     try:
-        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with device_errors():
+            status = command()
         sys.stdout.flush()
         return status
     except TxlError as error:

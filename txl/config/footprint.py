@@ -31,7 +31,7 @@ def machine_bytes() -> int:
 def check_weights_fit(architecture: Any) -> None:
     """Weights start in the host's memory, whatever the device."""
     sizes = model_sizes(architecture, architecture.n_token)
-    _check_fits("This model", {sizes: least_parameters(architecture, architecture.n_token)})
+    check_fits("This model", {sizes: least_parameters(architecture, architecture.n_token)})
 
 
 def check_reading_fits(architecture: Any, span: Span, streams: int, *, native: bool) -> None:
@@ -41,7 +41,7 @@ def check_reading_fits(architecture: Any, span: Span, streams: int, *, native: b
         model_sizes(architecture, n_token): least_parameters(architecture, n_token),
         f"batch_size {streams}, {named(span, LENGTHS)}": streams * _to_read(architecture, span, native),
     }
-    _check_fits("Reading", parts)
+    check_fits("Reading", parts)
 
 
 def check_training_fits(config: Any, n_token: int, tokens: int, *, device: str, ranks: int) -> None:
@@ -53,9 +53,9 @@ def check_training_fits(config: Any, n_token: int, tokens: int, *, device: str, 
         model = {model_sizes(config, n_token): least_parameters(config, n_token) * (4 if has_moments else 2)}
         step = _to_train(config, n_token, math.ceil(config.batch_size / ranks), native)
         advice = " batch_chunk and recompute shrink a step without changing its result."
-        _check_fits("Training", model | {named(config, ("batch_size", *LENGTHS, "n_layer")): step}, advice)
+        check_fits("Training", model | {named(config, ("batch_size", *LENGTHS, "n_layer")): step}, advice)
         validation = math.ceil(config.eval_batch_size / ranks) * _to_read(config, validation_span(config), native)
-        _check_fits("Validation", {named(config, ("eval_batch_size", "eval_tgt_len", "mem_len")): validation})
+        check_fits("Validation", {named(config, ("eval_batch_size", "eval_tgt_len", "mem_len")): validation})
     if config.batch_size * config.tgt_len > 2 * tokens:
         logger.warning(
             "batch_size %d times tgt_len %d is over twice the training split's %s tokens, so most of each step is "
@@ -84,7 +84,7 @@ def _to_train(config: Any, n_token: int, streams: int, native: bool) -> int:
     return int(values // 2 if config.fp16 else values)
 
 
-def _check_fits(work: str, parts: dict[str, int], advice: str = "") -> None:
+def check_fits(work: str, parts: dict[str, int], advice: str = "") -> None:
     """`parts` counts float32 values, under the settings that decide each count."""
     needed, present = 4 * sum(parts.values()), machine_bytes()
     if needed > present:

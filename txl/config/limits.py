@@ -78,7 +78,7 @@ def least_parameters(model: Any, n_token: int) -> int:
     """The layers' matrices and the tables, counted without listing a tensor. `n_token` is 0 while it is unknown."""
     heads = model.n_head * model.d_head
     layer = model.d_model * (4 * heads + 2 * model.d_inner)
-    if model.attn_type == 0:
+    if model.attn_type == 0 and model.block == "paper":
         layer += model.d_model * heads
     elif model.attn_type in (1, 3):
         layer += (model.tgt_len + model.ext_len + model.mem_len) * heads
@@ -86,12 +86,14 @@ def least_parameters(model: Any, n_token: int) -> int:
     tables = sum(
         (stop - start) * ((model.d_embed or model.d_model) // model.div_val**k) for k, (start, stop) in clusters
     )
-    return int(model.n_layer * layer + tables * (1 if model.tie_weight else 2))
+    ngrams = len(model.ngrams) * model.ngram_rows * model.ngram_width
+    return int(model.n_layer * layer + tables * (1 if model.tie_weight else 2) + ngrams)
 
 
 def model_sizes(model: Any, n_token: int) -> str:
     """All that `least_parameters` grows with, for a message."""
     sizes = named(model, MODEL_SIZES + LENGTHS if model.attn_type in (1, 3) else MODEL_SIZES)
+    sizes += f", {named(model, ('ngram_rows', 'ngram_width'))}" * bool(model.ngrams)
     return f"{sizes}, n_token {n_token}" if n_token else sizes
 
 

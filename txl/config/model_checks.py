@@ -6,7 +6,7 @@ The settings and the model's constructor both end here: `model` is a `Config`, o
 from typing import Any, NamedTuple
 
 from txl.config.span import Span
-from txl.config.values import shown
+from txl.config.values import check_rising, shown
 from txl.errors import InputError
 
 
@@ -40,7 +40,13 @@ def check_positions(model: Any) -> None:
     if model.attn_type not in ATTN_TYPES:
         raise InputError(f"attn_type is {model.attn_type}. Choose one of: {', '.join(map(str, ATTN_TYPES))}.")
     check_span(model, Span(tgt_len=model.tgt_len, mem_len=model.mem_len))
-    if not is_learned(model) and model.d_model % 2:
+    check_rising("ngrams", model.ngrams)
+    if model.block == "modern":
+        if model.attn_type:
+            raise InputError("attn_type has no effect here: block modern has rotary positions. Leave it out.")
+        if model.d_head % 2:
+            raise InputError(f"d_head is {model.d_head}. Rotary positions turn pairs of values, so it must be even.")
+    elif not is_learned(model) and model.d_model % 2:
         raise InputError(f"d_model is {model.d_model}. Positions are half sines and half cosines, so it must be even.")
     if learns_places(model) and model.n_head * model.d_head != model.d_model:
         raise InputError(
@@ -53,6 +59,8 @@ def check_span(model: Any, span: Span) -> None:
     """Refuse lengths that this model's positions cannot serve."""
     if span.mem_len and not is_relative(model):
         raise InputError(f"attn_type {model.attn_type} has absolute positions, so no memory. Set mem_len to 0.")
+    if span.clamp_len > 0 and model.block == "modern":
+        raise InputError("clamp_len has no meaning for the rotary positions of block modern. Leave it out.")
     rows = model.tgt_len + model.ext_len
     if learns_places(model) and span.window > rows:
         raise InputError(

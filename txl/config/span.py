@@ -34,6 +34,11 @@ class Span:
         return self.ext_len + self.tgt_len
 
 
+def fed_span(model: Any, span: Span) -> Span:
+    """How to cut the text for a pass of `span`: the window's first n-grams need tokens from before it."""
+    return replace(span, ext_len=span.ext_len + max(model.ngrams, default=1) - 1)
+
+
 def training_span(config: Any) -> Span:
     return Span(
         tgt_len=config.tgt_len + (VARLEN_MARGIN if config.varlen else 0),

@@ -9,16 +9,16 @@ from mindspore import Tensor
 
 from txl.errors import TxlError
 from txl.launch.plan import python_environment
-from txl.runtime import Ranks
-from txl.training.parallel import SumOverRanks
+from txl.runtime import Runtime
+from txl.training.parallel import AllSum
 
 
-def across_ranks(ranks: Ranks) -> tuple[bool, str]:
-    """On every rank: the training step's fused all-reduce, and the host's gather and broadcast."""
+def across_ranks(runtime: Runtime) -> tuple[bool, str]:
+    """On every rank: the training step's all-reduce, and the host's gather and broadcast."""
+    ranks = runtime.ranks
     parts = np.random.default_rng(0).normal(size=(ranks.size, 100_003)).astype(np.float32)
     own = parts[ranks.rank]
-    summed = SumOverRanks()((Tensor(own[:3]), Tensor(own[3:].reshape(100, -1))))
-    error = np.abs(np.concatenate([part.asnumpy().ravel() for part in summed]) - parts.sum(axis=0, dtype="f8")).max()
+    error = np.abs(AllSum(runtime)(Tensor(own)).asnumpy() - parts.sum(axis=0, dtype="f8")).max()
     gathered, shared = ranks.gather(own), ranks.share_array(own)
     exact = np.array_equal(gathered, parts) and np.array_equal(shared, parts[0])
     worst, inexact = ranks.gather(np.array([error, not exact])).max(axis=0)

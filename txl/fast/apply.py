@@ -11,6 +11,7 @@ from mindspore import nn
 from txl.fast.cache import cache_fits
 from txl.fast.devices import CardDropout, SpelledOutLayerNorm
 from txl.fast.fused import KERNELS
+from txl.fast.fused_modern import MODERN_KERNELS
 from txl.fast.stock import Stock
 from txl.model.basics import Part
 from txl.model.transformer import MemTransformerLM
@@ -37,7 +38,7 @@ def apply_backend(model: MemTransformerLM, backend: Backend) -> MemTransformerLM
         elif isinstance(cell, nn.Dense) and precision != ms.float32:
             cell.to_float(precision)
     if backend.kernels:
-        _stand_in(stock, KERNELS, backend.kernels)
+        _stand_in(stock, (*KERNELS, *MODERN_KERNELS), backend.kernels)
     if backend.dropout_seed is not None:
         _stand_in(stock, [CardDropout], backend.dropout_seed)
     if ms.__version__.startswith("2.7") and not _compiles():

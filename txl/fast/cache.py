@@ -13,6 +13,7 @@ from txl.kernels.operators import LINE, PANEL, round_up
 from txl.model.attention import Attend, Attention, split_heads, split_keys_and_values
 from txl.model.basics import Linear
 from txl.model.memory import Memory
+from txl.model.modern import Rotary
 from txl.model.positions import Relative
 from txl.model.recurrence import Recurrence
 from txl.model.transformer import Layer, Residual
@@ -55,13 +56,15 @@ class Cache(nn.Cell):
         self.table_P = recurrence.table(round_up(min(self.slots, farthest + 1), unit))
         self.zeros_11D = Tensor(np.zeros((1, 1, model.architecture.d_model), np.float32))
         shape = (model.architecture.n_head, streams, self.slots, model.architecture.d_head)
-        rings = [
-            FusedRing(layer, shape, self.table_P, f"cache.{n}", kernels)
-            if fused and kernels
-            else Ring(layer, shape, self.table_P, f"cache.{n}")
-            for n, layer in enumerate(model.layers)
-        ]
-        self.rings = nn.CellList(rings, auto_prefix=False)
+
+        def ring(layer: Layer, name: str) -> nn.Cell:
+            if fused and kernels:
+                return FusedRing(layer, shape, self.table_P, name, kernels)
+            if isinstance(layer.attention.attend.positions, Rotary):
+                return UnturnedRing(layer, shape, span.mem_len, name)
+            return Ring(layer, shape, self.table_P, name)
+
+        self.rings = nn.CellList([ring(layer, f"cache.{n}") for n, layer in enumerate(model.layers)], auto_prefix=False)
 
     def construct(self, tokens_BQ: Tensor, cursor: Tensor, view: View) -> Tensor:
         """`MemTransformerLM.construct` and `Layer.attend`, with a ring in the place of memory."""
@@ -138,6 +141,27 @@ class Ring(nn.Cell):
             for n in range(len(encoded)):
                 ops.Assign()(self.encoded[n], ops.cast(encoded[n], self.keys.dtype))
         return True
+
+
+class UnturnedRing(nn.Cell):
+    """For rotary positions. It hands memory's keys and values to `Attend` in order, which turns them for this pass."""
+
+    def __init__(self, layer: Layer, shape: tuple[int, int, int, int], mem_len: int, name: str) -> None:
+        super().__init__(auto_prefix=False)
+        heads, streams, self.slots, width = shape
+        self.attend, self.mem_len, self.write = layer.attention.attend, mem_len, ops.ScatterUpdate()
+        self.rows = buffer(f"{name}.rows", (streams * self.slots, 2 * heads * width), self.attend.precision)
+        self.first_row_B1 = Tensor(np.arange(streams, dtype=np.int32)[:, None] * self.slots)
+
+    def construct(self, q_BQF: Tensor, kv_BQ2F: Tensor, cursor: Tensor, view: View) -> Tensor:
+        if not self.mem_len:
+            return self.attend(q_BQF, None, kv_BQ2F, view)
+        self.write(self.rows, self.first_row_B1 + (count_to(q_BQF.shape[1]) + cursor) % self.slots, kv_BQ2F)
+        slot_M = (count_to(self.mem_len) + cursor + (self.slots - self.mem_len)) % self.slots
+        return self.attend(q_BQF, ops.gather(self.rows, self.first_row_B1 + slot_M, 0), kv_BQ2F, view)
+
+    def prime(self, kv_112F: Tensor, table_P: Tensor) -> Tensor:
+        return ops.Assign()(self.rows, ops.broadcast_to(kv_112F.reshape(1, -1), self.rows.shape))
 
 
 class FusedRing(nn.Cell):

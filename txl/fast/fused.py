@@ -84,13 +84,13 @@ class FusedFeedForward(FeedForward):
     @staticmethod
     def fits(cell: FeedForward, stock: Stock) -> bool:
         maps = all(stock.has_whole(linear, Linear) and linear.bias is not None for linear in (cell.widen, cell.narrow))
-        return maps and _drops_by_stream(cell.dropout, stock)
+        return maps and drops_by_stream(cell.dropout, stock)
 
     def prepare(self, library: Path) -> None:
         self.kernel = WithDropout(operators.activate(library), self.dropout)
 
     def construct(self, x_BQD: Tensor, view: View) -> Tensor:
-        return self.narrow(self.inner(x_BQD, view)) if _by_stream(x_BQD, view) else super().construct(x_BQD, view)
+        return self.narrow(self.inner(x_BQD, view)) if by_stream(x_BQD, view) else super().construct(x_BQD, view)
 
     def inner(self, x_BQD: Tensor, view: View) -> Tensor:
         return self.kernel(self.widen.product(x_BQD, self.widen.weight), self.widen.bias, view["dropout_keys_B"])
@@ -101,14 +101,14 @@ class FusedResidual(Residual):
 
     @staticmethod
     def fits(cell: Residual, stock: Stock) -> bool:
-        return not cell.pre_lnorm and stock.has(cell.norm, LayerNorm) and _drops_by_stream(cell.dropout, stock)
+        return not cell.pre_lnorm and stock.has(cell.norm, LayerNorm) and drops_by_stream(cell.dropout, stock)
 
     def prepare(self, library: Path) -> None:
         self.kernel = WithDropout(operators.add_and_norm(library), self.dropout, self.norm.epsilon)
         self.no_bias = Tensor(np.zeros(self.norm.gain.shape, np.float32))
 
     def construct(self, x_BQD: Tensor, change_BQD: Tensor, view: View) -> Tensor:
-        if x_BQD.shape == change_BQD.shape and x_BQD.shape[-1:] == self.no_bias.shape and _by_stream(x_BQD, view):
+        if x_BQD.shape == change_BQD.shape and x_BQD.shape[-1:] == self.no_bias.shape and by_stream(x_BQD, view):
             return self.add(x_BQD, ops.cast(change_BQD, ms.float32), self.no_bias, view)
         return super().construct(x_BQD, change_BQD, view)
 
@@ -187,9 +187,9 @@ KERNELS = (
 )
 
 
-def _drops_by_stream(dropout: nn.Cell, stock: Stock) -> bool:
+def drops_by_stream(dropout: nn.Cell, stock: Stock) -> bool:
     return stock.has(dropout, Dropout) and dropout.stream_axis == 0
 
 
-def _by_stream(x: Tensor, view: View) -> bool:
+def by_stream(x: Tensor, view: View) -> bool:
     return x.ndim > 1 and x.shape[0] == view["length_B"].shape[0] and x.dtype == ms.float32

@@ -21,6 +21,7 @@ from txl.data.batches.streams import Readable, Segment, Tails, cut_segment, scor
 from txl.errors import InputError
 from txl.fast.apply import backend_of, rebuilt
 from txl.inference.reader import BaseReader
+from txl.inference.sampling import check_number
 from txl.model.recurrence import Recurrence
 from txl.model.transformer import MemTransformerLM
 
@@ -39,15 +40,15 @@ class Dynamic:
     eps: float | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.lr < math.inf:
+        if not 0 <= check_number("dynamic_lr", self.lr) < math.inf:
             raise InputError(f"dynamic_lr is {self.lr}. It must be finite and at least 0.")
         if self.rule not in RULES:
             raise InputError(f"dynamic_rule is {self.rule!r}. Choose one of: {', '.join(RULES)}.")
-        if not 0 <= self.decay <= 1:
+        if not 0 <= check_number("dynamic_decay", self.decay) <= 1:
             raise InputError(f"dynamic_decay is {self.decay}. It must lie from 0 to 1.")
         if self.eps is not None and self.rule != "rms":
             raise InputError("dynamic_eps has no effect here: it needs dynamic_rule rms. Leave it out.")
-        if self.eps is not None and not 0 < self.eps < math.inf:
+        if self.eps is not None and not 0 < check_number("dynamic_eps", self.eps) < math.inf:
             raise InputError(f"dynamic_eps is {self.eps}. It must be finite and above 0.")
 
     def facts(self) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class DynamicReader(BaseReader):
 
     def _read(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> tuple[Tensor, tuple[Tensor, ...]]:
         weight_BT = (segment.real_BT / segment.length_B.sum()).astype(np.float32)
-        gradients, (losses_BT, self._memory) = self._call(
+        gradients, (losses_BT, self.hidden_BTD, self._memory) = self._call(
             self._backward, *segment, weight_BT, *self._memory, *tail_rows
         )
         return losses_BT, gradients
@@ -96,7 +97,7 @@ class DynamicReader(BaseReader):
     def _gradient_rms(self, ids: Readable) -> list[np.ndarray]:
         if len(ids) < 2:
             raise InputError("The rule rms needs training text, and there is none. Pass --dynamic_rule sgd.")
-        span, streams = self.span, scoring_streams(len(ids), self.streams)
+        span, streams = self.recurrence.fed, scoring_streams(len(ids), self.streams)
         positions = range(0, max(stream.targets for stream in streams), span.tgt_len)[:RMS_SEGMENTS]
         segments = [cut_segment(ids, streams, span, position, span.tgt_len) for position in positions]
         tails = Tails.fitted(self.model.architecture.cutoffs, segments)
@@ -113,14 +114,14 @@ class _Loss(nn.Cell):
         self.recurrence, self.softmax = recurrence, recurrence.model.softmax
         self.tensors = recurrence.starts[-1]
 
-    def construct(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, tuple[Tensor, ...]]:
+    def construct(self, inputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, ...]]:
         tokens_BQ, targets_BT, position_B, length_B, weight_BT, *rest = inputs
         memory, tail_rows = tuple(rest[: self.tensors]), tuple(rest[self.tensors :])
         hidden_BTD, memory, _ = self.recurrence(
             tokens_BQ, memory, self.recurrence.view(position_B, length_B, None, None)
         )
         losses_BT = self.softmax(hidden_BTD, targets_BT, tail_rows)
-        return (losses_BT * weight_BT).sum(), losses_BT, memory
+        return (losses_BT * weight_BT).sum(), losses_BT, hidden_BTD, memory
 
 
 class _Backward(nn.Cell):
@@ -132,7 +133,7 @@ class _Backward(nn.Cell):
         self.weights = ParameterTuple(piece.parameter for piece in recurrence.model.weights.pieces)
         self.differentiate = ms.grad(self.loss, None, self.weights, has_aux=True)
 
-    def construct(self, *inputs: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, tuple[Tensor, ...]]]:
+    def construct(self, *inputs: Tensor) -> tuple[tuple[Tensor, ...], tuple[Any, ...]]:
         return self.differentiate(inputs)
 
 

@@ -15,6 +15,7 @@ from txl.data import Corpus
 from txl.data.batches.streams import deal, pick, scoring_streams
 from txl.errors import InputError
 from txl.fast.apply import backend_of
+from txl.inference.neural_cache import Mixer
 from txl.inference.reader import BaseReader, Reader
 from txl.model.transformer import MemTransformerLM
 from txl.runtime import Runtime
@@ -73,6 +74,9 @@ class Evaluation:
     dynamic_rule: str | None = None
     dynamic_decay: float | None = None
     dynamic_eps: float | None = None
+    neural_cache: int | None = None  # its pairs, and its two constants
+    neural_cache_theta: float | None = None
+    neural_cache_lambda: float | None = None
 
     @property
     def bpc(self) -> float:
@@ -94,7 +98,13 @@ class Evaluation:
         return cls(metric="bpc" if "bpc" in facts else "ppl", span=span, **own)
 
     def result(self) -> str:
-        return f"{self.split} loss {self.loss:7.4f} | {self.split} {format_score(self.loss, self.metric)}"
+        return f"{self.split} loss {self.loss:7.4f} | {self.split} {format_score(self.loss, self.metric)}{self.aids}"
+
+    @property
+    def aids(self) -> str:
+        """What let the model adapt to the scored text. Such a score does not compare with a static one."""
+        used = ["dynamic evaluation"] * (self.dynamic_lr is not None) + ["neural cache"] * bool(self.neural_cache)
+        return f" (with {' and '.join(used)})" if used else ""
 
     def conditions(self) -> list[str]:
         span = self.span
@@ -102,7 +112,7 @@ class Evaluation:
         parts += [f"ext_len {span.ext_len}"] * bool(span.ext_len)
         parts += [f"clamp_len {span.clamp_len}", f"same_length {span.same_length}", f"batch_size {self.batch_size}"]
         parts += [self.precision] * (self.precision != "float32")
-        parts += [f"{name} {value}" for name, value in self.to_dict().items() if name.startswith("dynamic_")]
+        parts += [f"{name} {value}" for name, value in self.to_dict().items() if name.startswith(("dynamic", "neural"))]
         if self.bits_per_byte is not None:
             parts.append(f"bits per byte {self.bits_per_byte:.5f}")
         if self.unknown_share is not None:
@@ -136,10 +146,12 @@ class Evaluator:
         max_steps: int = -1,
         must_stop: Callable[[], bool] = lambda: False,
         keep: Callable[[int, np.ndarray], None] | None = None,
+        mix: Mixer | None = None,
     ) -> Evaluation:
         """Every rank must call this. `max_steps` above 0 caps the segments of each stream.
 
         `keep` is given each run of this rank's losses, after the place of its first target in the split.
+        `mix` adds a neural cache. Its open constants become those that suit this split best.
         """
         ids, reader = corpus.split(split), self.reader
         if len(ids) < 2:
@@ -151,6 +163,8 @@ class Evaluator:
         for number, (segment, losses_BT) in enumerate(
             reader.losses(ids, streams, max_steps if max_steps > 0 else None)
         ):
+            if mix is not None:
+                losses_BT = mix(segment, losses_BT, reader.hidden_BTD.float().asnumpy())
             if keep is not None:
                 for stream, losses_T, length in zip(streams, losses_BT, segment.length_B, strict=True):
                     keep(stream.start + 1 + number * reader.span.tgt_len, losses_T[:length])
@@ -164,9 +178,13 @@ class Evaluator:
         total, tokens, abandoned = self.runtime.ranks.sum(np.array([total, tokens, abandoned], np.float64)).tolist()
         if abandoned:
             raise AbandonedError
+        if mix is not None and not mix.cache.is_chosen:
+            mix.cache, loss = mix.best()
+            total = loss * tokens
         seconds = time.perf_counter() - began - (reader.compile_seconds - compiled_before)
         size = corpus.byte_count(split) if tokens == len(ids) - 1 else None
         precision = "float16" if self.runtime.half_products else backend_of(reader.model).precision
+        precision = "tf32" if self.runtime.tf32 else precision
         return Evaluation(
             split=split,
             loss=total / tokens,
@@ -180,4 +198,5 @@ class Evaluator:
             text=corpus.digest(split),
             bits_per_byte=total / math.log(2) / size if size else None,
             unknown_share=corpus.unknown_share(split),
+            **(mix.cache.facts() if mix else {}),
         )

@@ -12,6 +12,7 @@ import numpy as np
 from mindspore import Tensor, nn, ops
 
 from txl.config import Span
+from txl.config.span import fed_span
 from txl.data.batches.streams import Stream, cut_segment
 from txl.disk import building
 from txl.errors import InputError, TxlError
@@ -96,7 +97,7 @@ class Step(nn.Cell):
         return (log_probs_BTV, *[ops.stack(memory[n :: self.tensors]) for n in range(self.tensors)])
 
     def example(self, streams: int) -> list[Tensor]:
-        shapes = (streams, self.span.window), (streams,), (streams,)
+        shapes = (streams, self.recurrence.fed.window), (streams,), (streams,)
         numbers = [np.zeros(shape, np.int32) for shape in shapes]
         return [Tensor(array) for array in numbers + _empty_memory(self.recurrence.model, self.span, streams)]
 
@@ -161,7 +162,7 @@ def _largest_error(run: Runner, model: MemTransformerLM, span: Span, streams: in
     texts = [Stream(row * size, (row + 1) * size) for row in range(streams)]
     memory, parts = _empty_memory(model, span, streams), []
     for position in range(0, size - 1, span.tgt_len):
-        segment = cut_segment(ids, texts, span, position, span.tgt_len)
+        segment = cut_segment(ids, texts, fed_span(model.architecture, span), position, span.tgt_len)
         log_probs_BTV, *memory = run([segment.tokens_BQ, segment.position_B, segment.length_B, *memory])
         parts.append(log_probs_BTV)
     inspector = Inspector(model, span)

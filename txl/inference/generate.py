@@ -23,8 +23,9 @@ class Writer:
     def __init__(self, model: MemTransformerLM, span: Span, streams: int) -> None:
         self.remembers = bool(model.layers[0].memory.empty(1, span))
         # With no memory, each token is a segment of its own, and the window before it is its extended context.
-        self.span = span if self.remembers else replace(span, tgt_len=1, ext_len=span.window - 1)
-        self.streams, self.reader = streams, Reader(model, self.span, streams)
+        span = span if self.remembers else replace(span, tgt_len=1, ext_len=span.window - 1)
+        self.streams, self.reader = streams, Reader(model, span, streams)
+        self.span = self.reader.recurrence.fed
         # A user's part may look along its segment, or remember whole ones. Then the segment so far is read again.
         self.by_token = Stock(model).computes_as_stock()
         self.seconds = 0.0  # spent on new tokens; not on compiling, nor on the prompt
@@ -55,7 +56,7 @@ class Writer:
             self._window_BX, self._position = self._window_BX[:, length:], min(self._position + length, LAST_POSITION)
         last_1 = [np.array([length - 1], np.int32)] if tokens_BQ.shape[1] > self.span.ext_len + 1 else []
         segment = Segment(tokens_BQ, tokens_BT, position_B, length_B)
-        return self.reader.run(self._next, segment, *last_1, move_on=move_on)[0][:, 0]
+        return self.reader.run(self._next, segment, *last_1, move_on=move_on)[0].asnumpy()[:, 0]
 
     def write(
         self, prompt: np.ndarray, length: int, sampling: Sampling, rngs: Sequence[np.random.Generator]
@@ -99,6 +100,15 @@ class Generation:
             for first in range(0, self.samples, writer.streams):
                 yield from self._batch(writer, first)
             self.tokens_per_s = self.length * self.samples / writer.seconds if self.length else 0.0
+
+    def texts(self, stops: Sequence[str]) -> list[str]:
+        """Each sample, up to the first of `stops` in it. Writing ends when the last sample has met one."""
+        texts = [""] * self.samples
+        for number, piece in self:
+            texts[number] += piece
+            if number == self.samples - 1 and any(stop in texts[number] for stop in stops):
+                break
+        return [text[: min((text.find(stop) for stop in stops if stop in text), default=None)] for text in texts]
 
     def _batch(self, writer: Writer, first: int) -> Iterator[tuple[int, str]]:
         """The first sample as it is made; the text of those beside it waits."""

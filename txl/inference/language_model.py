@@ -14,10 +14,12 @@ from txl.config import Span, testing_span
 from txl.errors import InputError
 from txl.fast.stock import Stock
 from txl.inference.build import build_model, check_class, report_changed_source
+from txl.inference.continuations import Continuation, Judge, encode_pairs, judged
 from txl.inference.corpora import Corpora
 from txl.inference.dynamic import Dynamic, DynamicReader
 from txl.inference.evaluate import Evaluation, Evaluator
 from txl.inference.generate import Generation, Writer
+from txl.inference.neural_cache import Mixer, NeuralCache
 from txl.inference.overrides import (
     CORPUS,
     LENGTHS,
@@ -28,6 +30,7 @@ from txl.inference.overrides import (
     with_corpus,
     with_lengths,
 )
+from txl.inference.probe import Probe
 from txl.inference.reader import Inspector, Reader
 from txl.inference.sampling import Sampling, check_count
 from txl.inference.score import Score, encode_lines, fitted_span, losses_alone, losses_in_context, report_unknown
@@ -54,8 +57,9 @@ class LanguageModel:
         self.runtime = start(config)
         self.network = build_model(config, len(self.vocabulary), self.runtime, checkpoint.weights())
         report_changed_source(checkpoint, self.network)
-        self._corpora = Corpora(checkpoint, config)
+        self.corpora = Corpora(checkpoint, config)
         self._longest_line = 0
+        self._trials: dict[Hashable, tuple[NeuralCache, Evaluation]] = {}  # validation's choices of constants
         self._idle: dict[str, tuple[Hashable, Any]] = {}
         if config.fp16 and "fp16" not in given and self.runtime.device == "CPU":
             logger.warning(
@@ -73,11 +77,15 @@ class LanguageModel:
         dynamic_rule: str | None = None,
         dynamic_decay: float | None = None,
         dynamic_eps: float | None = None,
+        neural_cache: int | None = None,
+        neural_cache_theta: float | None = None,
+        neural_cache_lambda: float | None = None,
         **settings: Any,
     ) -> Evaluation:
         """Score a split, or all of `file`. `settings` replace the corpus, the lengths or the batch size for this call.
 
-        `token_losses` names a new file for every token's loss. `dynamic_lr` turns dynamic evaluation on.
+        `token_losses` names a new file for every token's loss. `dynamic_lr` turns dynamic evaluation on, and
+        `neural_cache` mixes in a cache of that many pairs, whose constants validation chooses unless they are given.
         """
         if split not in ("train", "valid", "test"):
             raise InputError(f"split is {split!r}. Choose one of: train, valid, test.")
@@ -88,8 +96,9 @@ class LanguageModel:
         given = checked_overrides(settings, (*CORPUS, *LENGTHS, "batch_size"))
         span, batch_size = with_lengths(self.config, self.span, given), given.get("batch_size", self.batch_size)
         dynamic = self._dynamic(lr=dynamic_lr, rule=dynamic_rule, decay=dynamic_decay, eps=dynamic_eps)
+        cache = self._neural_cache(neural_cache, neural_cache_theta, neural_cache_lambda)
         path = None if token_losses is None else new_file(token_losses)
-        corpus = self._corpora.split(split, given) if file is None else self._corpora.file(file, given)
+        corpus = self.corpora.split(split, given) if file is None else self.corpora.file(file, given)
         if file is not None:  # these tell how to read the file, and not the text that the model adapts with
             given = {name: value for name, value in given.items() if name not in READING}
         table = TokenLosses(corpus.split(split)) if path else None
@@ -102,7 +111,18 @@ class LanguageModel:
         with self._borrow("evaluate", key, build) as evaluator:
             if dynamic and isinstance(evaluator.reader, DynamicReader):
                 evaluator.reader.lr = dynamic.lr
-            result = evaluator.evaluate(corpus, split, max_eval_steps, keep=table.keep if table else None)
+            if cache and not cache.is_chosen:
+                trial = key, dynamic, cache, max_eval_steps, *map(given.get, CORPUS)
+                if trial not in self._trials:
+                    mix, valid = Mixer(cache), self.corpora.split("valid", given)
+                    result = evaluator.evaluate(valid, "valid", max_eval_steps, mix=mix)
+                    self._trials[trial] = mix.cache, result
+                    logger.info("Validation chooses the cache's theta %g and lambda %g.", mix.cache.theta, mix.cache.weight)
+                cache, result = self._trials[trial]
+                if split == "valid" and table is None:
+                    return replace(result, **(dynamic.facts() if dynamic else {}))
+            keep = table.keep if table else None
+            result = evaluator.evaluate(corpus, split, max_eval_steps, keep=keep, mix=Mixer(cache) if cache else None)
         if path and table:
             table.write(path, self.vocabulary, self.runtime.ranks)
         return replace(result, file=None if file is None else str(file), **(dynamic.facts() if dynamic else {}))
@@ -113,7 +133,7 @@ class LanguageModel:
 
     def iter_scores(self, lines: str | Iterable[str], *, context: bool = False) -> Iterator[Score]:
         """`score`, giving each result as soon as it is known."""
-        texts = lines.removesuffix("\n").split("\n") if isinstance(lines, str) else list(lines)
+        texts = _strings("lines", lines.removesuffix("\n").split("\n") if isinstance(lines, str) else lines)
         encoded = encode_lines(self.vocabulary, texts)
         if not texts:
             return
@@ -123,6 +143,16 @@ class LanguageModel:
             for text, ids, losses in zip(texts, encoded, found, strict=True):
                 yield Score(text, ids, losses, int(np.sum(ids == self.vocabulary.unknown_id)))
 
+    def score_continuations(self, pairs: Iterable[tuple[str, str]]) -> list[Continuation]:
+        """For each (context, continuation), in batches. An empty context is the start of a line."""
+        if not isinstance(pairs, Iterable):
+            raise InputError("Give a list of (context, continuation).")
+        if not (encoded := encode_pairs(self.vocabulary, list(pairs))):
+            return []
+        span, streams = self._shape_for_lines(max(len(ids) for ids, _ in encoded))
+        with self._borrow("judge", (span, streams), lambda: Judge(self.network, span, streams)) as judge:
+            return list(judged(judge, encoded))
+
     def _shape_for_lines(self, longest: int) -> tuple[Span, int]:
         """The shape grows with the longest line so far and never shrinks, so that calls share a compiled graph."""
         self._longest_line = max(self._longest_line, longest)
@@ -130,9 +160,24 @@ class LanguageModel:
             return self.span, self.batch_size
         return fitted_span(self.span, self._longest_line, self.config.zero_memory), self.batch_size
 
-    def generate(self, prompt: Text = "", length: int = 200, *, seed: int | None = None, **sampling: Any) -> str:
-        """`length` new tokens, as text. `sampling` may hold temperature, top_k and top_p."""
-        return "".join(piece for _, piece in self.stream(prompt, length, samples=1, seed=seed, **sampling))
+    def generate(
+        self,
+        prompt: Text = "",
+        length: int = 200,
+        *,
+        samples: int | None = None,
+        stop: str | Iterable[str] = (),
+        seed: int | None = None,
+        **sampling: Any,
+    ) -> Any:
+        """`length` new tokens, as text; with `samples`, a list of texts. One ends before the first string of `stop`.
+
+        `sampling` may hold greedy, temperature, top_k and top_p.
+        """
+        stops = [text for text in _strings("stop", [stop] if isinstance(stop, str) else stop) if text]
+        generation = self.stream(prompt, length, samples=1 if samples is None else samples, seed=seed, **sampling)
+        texts = generation.texts(stops)
+        return texts[0] if samples is None else texts
 
     def stream(
         self, prompt: Text = "", length: int = 200, *, samples: int = 1, seed: int | None = None, **sampling: Any
@@ -149,7 +194,7 @@ class LanguageModel:
             has_space=self.vocabulary.scheme.spaced and isinstance(prompt, str) and prompt[-1:] in ("", " "),
             length=length,
             samples=samples,
-            sampling=Sampling(**sampling),
+            sampling=Sampling.of(**sampling),
             seed=seed,
         )
 
@@ -157,15 +202,28 @@ class LanguageModel:
         """[tokens, vocabulary]. Row i holds the log-probabilities of the token that follows token i."""
         return self._inspect(text, "log_probs")
 
-    def hidden_states(self, text: Text) -> np.ndarray:
-        """[tokens, d_model]: the last layer's output at each token."""
-        return self._inspect(text, "hidden_states")
+    def hidden_states(self, text: Text, *, all_layers: bool = False) -> np.ndarray:
+        """[tokens, d_model]: the model's output at each token.
+
+        With `all_layers`, [n_layer + 1, tokens, d_model]: each layer's input, and then that output.
+        """
+        return self._probe(Probe.hidden_states, text) if all_layers else self._inspect(text, "hidden_states")
+
+    def attention(self, text: Text) -> np.ndarray:
+        """[layer, head, query, key]: probabilities, with both axes in the text's order. An unseen key has 0."""
+        return self._probe(Probe.attention, text)
 
     def _inspect(self, text: Text, output: str) -> np.ndarray:
+        with self._borrow("inspect", self.span, lambda: Inspector(self.network, self.span)) as inspector:
+            return inspector.read(getattr(inspector, output), self._some_ids(text))
+
+    def _probe(self, view: Callable[[Probe, np.ndarray], np.ndarray], text: Text) -> np.ndarray:
+        return view(Probe(self.network, self.span), self._some_ids(text))
+
+    def _some_ids(self, text: Text) -> np.ndarray:
         if not len(ids := self._ids(text)):
             raise InputError("The text has no tokens. Give at least one.")
-        with self._borrow("inspect", self.span, lambda: Inspector(self.network, self.span)) as inspector:
-            return inspector.read(getattr(inspector, output), ids)
+        return ids
 
     def _ids(self, text: Text) -> np.ndarray:
         if isinstance(text, str):
@@ -175,6 +233,16 @@ class LanguageModel:
         if ids.ndim != 1 or (len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= size)):
             raise InputError(f"Give one text: a string, or one row of whole numbers from 0 to {size - 1}.")
         return ids.astype(np.int32)
+
+    def _neural_cache(self, pairs: int | None, theta: float | None, weight: float | None) -> NeuralCache | None:
+        if pairs is None:
+            if (theta, weight) != (None, None):
+                raise InputError("neural_cache_theta and neural_cache_lambda need neural_cache, the number of pairs.")
+            return None
+        cache = NeuralCache(pairs=pairs, theta=theta, weight=weight)
+        if self.runtime.ranks.size > 1 and not cache.is_chosen:
+            raise InputError("The cache's constants are chosen in one process. Give both, or use no launcher.")
+        return cache
 
     def _dynamic(self, **options: Any) -> Dynamic | None:
         given = {name: value for name, value in options.items() if value is not None}
@@ -190,7 +258,7 @@ class LanguageModel:
 
     def _dynamic_reader(self, span: Span, streams: int, dynamic: Dynamic, given: Overrides) -> DynamicReader:
         try:
-            training = self._corpora.split("train", given).split("train") if dynamic.rule == "rms" else None
+            training = self.corpora.split("train", given).split("train") if dynamic.rule == "rms" else None
         except InputError as error:
             raise InputError(f"{error} Only the rule rms reads training text; --dynamic_rule sgd does not.") from error
         return DynamicReader(self.network, span, streams, dynamic, training)
@@ -206,3 +274,10 @@ class LanguageModel:
             yield tool
         finally:
             self._idle[purpose] = key, tool
+
+
+def _strings(name: str, given: object) -> list[str]:
+    texts = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError(f"{name} must be a string, or a list of strings.")
+    return texts

@@ -17,7 +17,7 @@ CORPUS = ("dataset", "datadir", "data_url", *GLOBS, *READING, "held_out")
 LENGTHS = tuple(field.name for field in fields(Span))
 DEVICE = (
     *("device_target", "device_id", "mode", "kernels", "jit_level", "max_device_memory"),
-    *("precision_mode", "deterministic", "fp16", "bf16"),
+    *("precision_mode", "deterministic", "fp16", "bf16", "tf32"),
 )
 
 Overrides = Mapping[str, Any]
@@ -36,7 +36,7 @@ def checked_overrides(
 def on_this_machine(stored: Config, given: Overrides) -> Config:
     """Of the training machine's settings only fp16 stays, which any device can run, and which changes scores."""
     fresh = {field.name: SETTINGS[field.name].default for field in fields(DeviceSettings)}
-    fresh["fp16"] = stored.fp16 and not given.get("bf16")
+    fresh["fp16"] = stored.fp16 and not (given.get("bf16") or given.get("tf32"))
     return load_config(replace(stored, **fresh), **{name: given[name] for name in (*DEVICE, "model") if name in given})
 
 

@@ -31,6 +31,7 @@ class BaseReader(ABC):
         self.model, self.span, self.streams = model, span, streams
         self.recurrence = Recurrence(model, span)
         self.compile_seconds = 0.0
+        self.hidden_BTD: Any = None  # of the segment that was scored last; it stays on the device
         self._compiled: set[tuple[object, ...]] = set()
 
     @abstractmethod
@@ -45,7 +46,7 @@ class BaseReader(ABC):
         self, ids: Readable, streams: Sequence[Stream], most_segments: int | None = None, tails: Tails | None = None
     ) -> Iterator[tuple[Segment, np.ndarray]]:
         """Each segment of the streams, from empty memory, with its targets' losses: [B, T], 0 for padding."""
-        span = self.span
+        span = self.recurrence.fed
         positions = range(0, max(stream.targets for stream in streams), span.tgt_len)[:most_segments]
         sample = (cut_segment(ids, streams, span, positions[n], span.tgt_len) for n in spread(len(positions)))
         tails = tails or Tails.fitted(self.model.architecture.cutoffs, sample)
@@ -93,9 +94,10 @@ class Reader(BaseReader):
             self._cursor = 0
 
     def segment_losses(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> np.ndarray:
-        return self.run(self._losses, segment, segment.targets_BT, *tail_rows)[0]
+        losses_BT, self.hidden_BTD = self.run(self._losses, segment, segment.targets_BT, *tail_rows)
+        return losses_BT.asnumpy()
 
-    def run(self, one_pass: nn.Cell, segment: Segment, *more: np.ndarray, move_on: bool = True) -> list[np.ndarray]:
+    def run(self, one_pass: nn.Cell, segment: Segment, *more: np.ndarray, move_on: bool = True) -> Sequence[Tensor]:
         """Without `move_on`, the next segment takes this one's place."""
         text = (segment.tokens_BQ, segment.position_B, segment.length_B)
         if self.cache is None:
@@ -104,7 +106,7 @@ class Reader(BaseReader):
         else:
             outputs = self._call(one_pass, *text, np.array([self._cursor], np.int32), *more)
             self._cursor = (self._cursor + int(segment.length_B.max()) * move_on) % self.cache.slots
-        return [output.asnumpy() for output in outputs]
+        return outputs
 
 
 class _PlainPass(EntryCell):
@@ -141,7 +143,7 @@ class Head(nn.Cell):
 
 class _Losses(Head):
     def construct(self, hidden_BTD: Tensor, targets_BT: Tensor, *tail_rows: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return (self.softmax(hidden_BTD, targets_BT, tail_rows),)
+        return self.softmax(hidden_BTD, targets_BT, tail_rows), hidden_BTD
 
 
 class _LogProbs(Head):
@@ -159,7 +161,8 @@ class Inspector(Reader):
     def read(self, output: nn.Cell, ids: np.ndarray) -> np.ndarray:
         """One row for each id. `output` is `hidden_states` or `log_probs`."""
         self.begin()
-        return np.concatenate([self.run(output, segment)[0][0] for segment in segments_of(ids, self.span)])[: len(ids)]
+        segments = segments_of(ids, self.recurrence.fed)
+        return np.concatenate([self.run(output, segment)[0].asnumpy()[0] for segment in segments])[: len(ids)]
 
 
 def segments_of(ids: np.ndarray, span: Span) -> Iterator[Segment]:

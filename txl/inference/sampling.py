@@ -1,8 +1,9 @@
 """From log-probabilities to one token."""
 
 import math
-from dataclasses import dataclass
-from numbers import Integral
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,12 @@ def check_count(name: str, value: object, least: int) -> None:
         raise InputError(f"{name} is {value!r}. It must be a whole number, at least {least}.")
 
 
+def check_number(name: str, value: object) -> float:
+    if not isinstance(value, Real):
+        raise InputError(f"{name} is {value!r}. It must be a number.")
+    return float(value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """Applied in this order. Temperature 0 and top_k 1 are both greedy; top_k 0 and top_p 1 keep every token."""
@@ -23,11 +30,22 @@ class Sampling:
     top_p: float = 1.0
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
+        if not 0 <= check_number("temperature", self.temperature) < math.inf:
             raise InputError(f"temperature is {self.temperature}. It must be finite and at least 0, which is greedy.")
         check_count("top_k", self.top_k, 0)
-        if not 0 < self.top_p <= 1:
+        if not 0 < check_number("top_p", self.top_p) <= 1:
             raise InputError(f"top_p is {self.top_p}. It must be above 0 and at most 1.")
+
+    @classmethod
+    def of(cls, greedy: bool = False, **options: Any) -> "Sampling":
+        if unknown := options.keys() - {field.name for field in fields(cls)}:
+            raise InputError(
+                f"{min(unknown)} is not an option of sampling, which has greedy, temperature, top_k and top_p. "
+                "Lengths and the device are given to txl.load."
+            )
+        if greedy and options.setdefault("temperature", 0.0):
+            raise InputError("greedy means temperature 0. Give only one of them.")
+        return cls(**options)
 
     def draw(self, log_probs_V: np.ndarray, rng: np.random.Generator) -> int:
         best = int(log_probs_V.argmax())  # a NaN counts as the largest

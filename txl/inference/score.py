@@ -73,18 +73,23 @@ def fitted_span(span: Span, longest: int, zero_memory: bool) -> Span:
 
 def losses_alone(reader: Reader, vocabulary: Vocabulary, lines: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
     """Each line from empty memory, after `line_start`."""
+    return losses_of_texts(reader, [np.append(vocabulary.line_start, line) for line in lines])
+
+
+def losses_of_texts(reader: Reader, texts: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """Of each text's ids but the first, from empty memory."""
     step = SORTED_BATCHES * reader.streams
-    for start in range(0, len(lines), step):
-        numbers = sorted(range(start, min(start + step, len(lines))), key=lambda number: len(lines[number]))
+    for start in range(0, len(texts), step):
+        numbers = sorted(range(start, min(start + step, len(texts))), key=lambda number: len(texts[number]))
         losses: dict[int, np.ndarray] = {}
         for first in range(0, len(numbers), reader.streams):
             batch = numbers[first : first + reader.streams]
-            texts = [np.append(vocabulary.line_start, lines[number]) for number in batch]
-            edges = np.cumsum([0, *map(len, texts)]).tolist()
+            edges = np.cumsum([0, *(len(texts[number]) for number in batch)]).tolist()
             streams = [Stream(*pair) for pair in itertools.pairwise(edges)] + [SPARE] * (reader.streams - len(batch))
-            parts = [part for _, part in reader.losses(np.concatenate(texts), streams, tails=_tails(reader))]
-            losses_BX = np.concatenate([np.zeros((reader.streams, 0), np.float32), *parts], axis=1)
-            losses |= {number: losses_BX[row, : len(lines[number])].copy() for row, number in enumerate(batch)}
+            ids = np.concatenate([texts[number] for number in batch])
+            parts = [part for _, part in reader.losses(ids, streams, tails=_tails(reader))]
+            losses_BX = np.concatenate(parts or [np.zeros((reader.streams, 0), np.float32)], axis=-1)
+            losses |= {number: losses_BX[..., row, : streams[row].targets].copy() for row, number in enumerate(batch)}
         yield from (losses[number] for number in sorted(losses))
 
 

@@ -69,11 +69,11 @@ class Sweep:
             results = self.results[first : first + width]
             scores = (f"{score_of(result.loss, metric):.{5 if metric == 'bpc' else 3}f}" for result in results)
             rows.append([str(results[0].span.mem_len), *scores])
-        return "\n".join("".join(f"{cell:>12}" for cell in row) for row in rows)
+        return "\n".join("".join(f"{cell:>12}" for cell in row) for row in rows) + self.results[0].aids
 
     def plot(self, path: Path) -> None:
         metric, lines = self.results[0].metric, {}
         for split in self.splits:
             points = sorted((r.span.mem_len, score_of(r.loss, metric)) for r in self.results if r.split == split)
-            lines[split] = [mem_len for mem_len, _ in points], [score for _, score in points]
+            lines[split + self.results[0].aids] = [mem_len for mem_len, _ in points], [score for _, score in points]
         plot_lines(path, lines, x_label=f"mem_len (tgt_len {self.results[0].span.tgt_len})", y_label=metric, log_x=True)

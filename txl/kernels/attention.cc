@@ -26,7 +26,7 @@ struct Attention {
   const Index B = q.shape[0], Q = q.shape[1], F = q.shape[2], E = content_bias.width(), H = F / E;
   const Index M = memory.rank == 3 ? memory.shape[1] : 0, K = M + Q, P = r.rows();
   const Index reach = std::min<Index>(sight[0], K), padded = round_up(E, LINE);
-  const Index capacity = round_up(K, PANEL), distances = round_up(reach, PANEL);
+  const Index capacity = round_up(K, PANEL), distances = r.rank == 2 ? round_up(reach, PANEL) : 0;
   const KeysValues kv{memory, segment, M};
 
   explicit Attention(Call& call)

@@ -17,7 +17,7 @@ struct Head {
   Panels keys;         // [E, capacity]
   Rows values;         // [capacity, padded E]
   Panels positions;    // [E, distances]; the last column is distance 0, the first serves all longer ones too
-  Index distances;     // a multiple of PANEL
+  Index distances;     // a multiple of PANEL; 0 where the scores have no position terms
   Rows queries;        // [Q, E]
   const float *content_bias, *position_bias;
 
@@ -47,7 +47,7 @@ struct Block {
         first_position(round_down(std::max<Index>(0, head.distances - seen(rows - 1)), LINE)) {
     static thread_local Scratch scratch[3];
     content_queries = biased_queries(head.content_bias, scratch[0]);
-    position_queries = biased_queries(head.position_bias, scratch[1]);
+    position_queries = head.distances ? biased_queries(head.position_bias, scratch[1]) : content_queries;
     weights = like_scores(scratch[2]);
     for_panels(begin, end, [&](Index key, Index count) {  // terms (a) + (c)
       const Rows keys = head.keys.from(key % head.capacity);
@@ -57,7 +57,7 @@ struct Block {
       product(rows, count, head.width, position_queries, head.positions.from(column), ADD, shifted(weights, column));
     });
     for (Index i = 0; i < rows; i++) {
-      if (seen(i) > head.distances) add_clamped_position(i);
+      if (head.distances && seen(i) > head.distances) add_clamped_position(i);
       totals[i] = exponentiate(i);
     }
   }

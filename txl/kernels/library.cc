@@ -3,5 +3,6 @@
 #include "cached_attention.cc"
 #include "matmul.cc"
 #include "rows.cc"
+#include "modern.cc"
 #include "softmax.cc"
 #include "update.cc"

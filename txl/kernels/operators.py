@@ -107,7 +107,8 @@ def attention(library: Path) -> ops.Custom:
     """(q_BQF, kv_BM2F, kv_BQ2F, r_PF, content_bias_HE, position_bias_HE, history_B, reach_1, keys_B,
     constants(site, rate)) -> attended_BQF
 
-    Distance d uses r's row P - 1 - min(d, P - 1). Without memory, `kv_BM2F` is any vector.
+    Distance d uses r's row P - 1 - min(d, P - 1). Without memory, `kv_BM2F` is any vector; without position
+    terms, so is `r_PF`.
     """
     backward = kernel(library, "RelativeAttentionGrad", lambda *inputs: inputs[:6], 6)
 
@@ -116,6 +117,56 @@ def attention(library: Path) -> ops.Custom:
         return *gradients, ops.zeros_like(history), ops.zeros_like(reach), ops.zeros_like(keys), ops.zeros_like(fixed)
 
     return kernel(library, "RelativeAttention", _like_first, bprop=bprop)
+
+
+def rms_norm(library: Path) -> ops.Custom:
+    """(x, constants(eps)) -> norm(x)"""
+    backward = kernel(library, "RmsNormGrad", _like_first)
+
+    def bprop(x: Tensor, fixed: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        return backward(x, fixed, d_out), ops.zeros_like(fixed)
+
+    return kernel(library, "RmsNorm", _like_first, bprop=bprop)
+
+
+def square(library: Path) -> ops.Custom:
+    """(x, keys_B, constants(site, rate)) -> dropout(relu(x)^2)"""
+    backward = kernel(library, "SquareGrad", _like_first)
+
+    def bprop(x: Tensor, keys_B: Tensor, fixed: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        return backward(out, d_out, fixed), ops.zeros_like(keys_B), ops.zeros_like(fixed)
+
+    return kernel(library, "Square", _like_first, bprop=bprop)
+
+
+def add_dropped(library: Path, drops: bool) -> ops.Custom:
+    """(x, residual, keys_B, constants(site, rate)) -> residual + dropout(x)"""
+    drop = kernel(library, "Dropout", _like_first)
+
+    def bprop(x: Tensor, residual: Tensor, keys_B: Tensor, fixed: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        return drop(d_out, keys_B, fixed) if drops else d_out, d_out, ops.zeros_like(keys_B), ops.zeros_like(fixed)
+
+    return kernel(library, "AddDropped", _like_first, bprop=bprop)
+
+
+def turn(library: Path) -> ops.Custom:
+    """(x_BXF or kv_BX2F, gain_HE, table_PE, constants(eps, tokens that follow)) -> x, its heads normed and turned"""
+    backward = kernel(library, "TurnGrad", lambda *inputs: inputs[:2], 2)
+
+    def bprop(x: Tensor, gain: Tensor, table: Tensor, fixed: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        return *backward(x, gain, table, fixed, d_out), ops.zeros_like(table), ops.zeros_like(fixed)
+
+    return kernel(library, "Turn", _like_first, bprop=bprop)
+
+
+def take_rows(library: Path) -> ops.Custom:
+    """(table, rows) -> table[rows]"""
+    backward = kernel(library, "RowsGrad", _like_first)
+
+    def bprop(table: Tensor, rows: Tensor, out: Tensor, d_out: Tensor) -> Gradients:
+        return backward(table, rows, d_out), ops.zeros_like(rows)
+
+    return kernel(library, "TakeRows", lambda table, rows: [*rows, table[1]], bprop=bprop)
 
 
 def cached_attention(library: Path) -> ops.Custom:

@@ -12,7 +12,8 @@ from txl.model.architecture import Architecture
 from txl.source import pin
 
 # A role decides a weight's initial values (see `draw` in weights.py), and whether weight decay applies.
-Role = Literal["weight", "projection", "gain", "bias", "query_bias"]
+# "last" is a weight that starts at zero.
+Role = Literal["weight", "projection", "last", "gain", "bias", "query_bias"]
 
 
 class Part(nn.Cell):

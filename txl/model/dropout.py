@@ -47,7 +47,7 @@ def site_number(site: str) -> int:
 
 def drop(x: np.ndarray, keys_B: np.ndarray, rate: float, site: int) -> np.ndarray:
     """The definition of the mask, for `x` with one stream on each row of its first axis."""
-    seeds_B = _mix(keys_B.astype(np.uint32) + np.uint32(site * 0x85EBCA6B % 2**32))
+    seeds_B = scramble(keys_B.astype(np.uint32) + np.uint32(site * 0x85EBCA6B % 2**32))
     threshold, scale = np.uint32(int(rate * 2**32)), np.float32(1 / (1 - rate))
     source = x.reshape(len(x), -1)
     result = np.empty_like(source)
@@ -55,14 +55,14 @@ def drop(x: np.ndarray, keys_B: np.ndarray, rate: float, site: int) -> np.ndarra
         block = slice(first, min(first + _BLOCK, source.shape[1]))
         counters = np.arange(block.start, block.stop, dtype=np.uint32) * np.uint32(0x9E3779B9)
         for stream, seed in enumerate(seeds_B):
-            kept = _mix(counters + seed) >= threshold
+            kept = scramble(counters + seed) >= threshold
             with np.errstate(invalid="ignore", over="ignore"):  # the loss scale deals with an overflowed gradient
                 np.multiply(source[stream, block], kept * scale, out=result[stream, block])
     return result.reshape(x.shape)
 
 
-def _mix(x: np.ndarray) -> np.ndarray:
-    """Scramble 32 bits, in place."""
+def scramble(x: np.ndarray) -> np.ndarray:
+    """A hash of 32 bits, in place. Masks and n-grams' rows depend on it, so it can never change."""
     x ^= x >> 16
     x *= np.uint32(0x7FEB352D)
     x ^= x >> 15

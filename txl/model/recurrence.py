@@ -5,6 +5,7 @@ import numpy as np
 from mindspore import Tensor, ops
 
 from txl.config import Span, check_span
+from txl.config.span import fed_span
 from txl.errors import InputError
 from txl.model.basics import Part
 from txl.model.memory import State
@@ -24,6 +25,7 @@ class Recurrence(Part):
         architecture, first = model.architecture, model.layers[0]
         check_span(architecture, span)
         self.model, self.span, self.mem_len, self.ext_len = model, span, span.mem_len, span.ext_len
+        self.fed = fed_span(architecture, span)
         self.rows = first.memory.size(span)
         self.starts = tuple(np.cumsum([0, *(len(layer.memory.empty(1, span)) for layer in model.layers)]).tolist())
         self.zero_memory = architecture.zero_memory and self.rows > 0

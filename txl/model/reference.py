@@ -22,13 +22,26 @@ def reference_log_probs(settings: Mapping[str, Any], state: Mapping[str, np.ndar
     return np.array([[model.log_probs(hidden) for hidden in model.read(row)] for row in tokens])
 
 
+def reference_attention(settings: Mapping[str, Any], state: Mapping[str, np.ndarray], ids: np.ndarray) -> np.ndarray:
+    """[layer, head, query, key] of one text."""
+    model = _Reference(settings, state)
+    model.read(ids)
+    result = np.zeros((model.layers, model.heads, len(ids), len(ids)))
+    for (layer, query), probabilities in model.probabilities.items():
+        of_text = probabilities[:, -query - 1 :]  # zero_memory's keys precede it
+        result[layer, :, query, query + 1 - of_text.shape[1] : query + 1] = of_text
+    return result
+
+
 class _Reference:
     def __init__(self, settings: Mapping[str, Any], state: Mapping[str, np.ndarray]) -> None:
         self.get = settings.get
         self.w = {name: np.asarray(value, np.float64) for name, value in state.items()}
         self.width, self.heads, self.layers = settings["d_model"], settings["n_head"], settings["n_layer"]
         self.tgt_len, self.mem_len, self.ext_len = settings["tgt_len"], self.get("mem_len", 0), self.get("ext_len", 0)
-        self.attn_type, self.pre_lnorm = self.get("attn_type", 0), self.get("pre_lnorm", False)
+        self.attn_type, self.modern = self.get("attn_type", 0), self.get("block") == "modern"
+        self.pre_lnorm = self.get("pre_lnorm", False) or self.modern
+        self.probabilities: dict[tuple[int, int], np.ndarray] = {}  # by layer and position, over the keys seen
         self.clamp = self.get("clamp_len", -1) if self.get("clamp_len", -1) > 0 else np.inf
         self.edges = [0, *self.get("cutoffs", ()), settings["n_token"]]
         self.one_table = self.get("div_val", 1) == 1
@@ -40,7 +53,7 @@ class _Reference:
         outputs = []
         for start in range(0, len(ids), self.tgt_len):
             window = range(max(0, start - self.ext_len), min(len(ids), start + self.tgt_len))
-            x = {p: self.embed(ids[p]) for p in window}
+            x = {p: self.embed(ids[p]) + self.ngrams(ids[: p + 1]) for p in window}
             if self.attn_type == 2:
                 x = {p: x[p] + self.sinusoid(window[-1] - p) for p in window}
             for layer in range(self.layers):
@@ -48,7 +61,7 @@ class _Reference:
                     x = {p: x[p] + self.w["r_emb"][layer][p - window.stop].ravel() for p in window}
                 inputs[layer].update(x)
                 x = {p: self.layer(layer, inputs[layer], p, window.start - self.mem_len) for p in window}
-            outputs += [x[p] for p in window if p >= start]
+            outputs += [self.rms(x[p]) if self.modern else x[p] for p in window if p >= start]
         return outputs
 
     def layer(self, layer: int, inputs: dict[int, np.ndarray], position: int, oldest: int) -> np.ndarray:
@@ -56,13 +69,13 @@ class _Reference:
             oldest = max(oldest, position - self.mem_len + 1 - self.get("same_length_extra", 0))
         seen = np.array([inputs[p] for p in range(oldest, position + 1) if p in inputs])
         attention, forward = f"layers.{layer}.dec_attn", f"layers.{layer}.pos_ff"
-        x = seen[-1] + self.attend(layer, self.norm(attention, seen) if self.pre_lnorm else seen)
+        x = seen[-1] + self.attend(layer, self.norm(attention, seen) if self.pre_lnorm else seen, position)
         x = x if self.pre_lnorm else self.norm(attention, x)
         inner = np.maximum(0, self.affine(f"{forward}.CoreNet.0", self.norm(forward, x) if self.pre_lnorm else x))
-        x = x + self.affine(f"{forward}.CoreNet.3", inner)
+        x = x + self.affine(f"{forward}.CoreNet.3", inner**2 if self.modern else inner)
         return x if self.pre_lnorm else self.norm(forward, x)
 
-    def attend(self, layer: int, seen: np.ndarray) -> np.ndarray:
+    def attend(self, layer: int, seen: np.ndarray, position: int) -> np.ndarray:
         """The last row of `seen` attends to all of them."""
         name, w = f"layers.{layer}.dec_attn", self.w
         stacked = (
@@ -72,10 +85,16 @@ class _Reference:
         query, keys, values = projected[-1, 0], projected[:, 1], projected[:, 2]
         scores = np.array([self.score(layer, query, key, len(seen) - 1 - n) for n, key in enumerate(keys)])
         probabilities = np.exp(_log_softmax(scores.T / np.sqrt(query.shape[1])))
+        self.probabilities.setdefault((layer, position), probabilities)  # an extended context reads a token again
         return w[f"{name}.o_net.weight"] @ np.einsum("hk,khe->he", probabilities, values).ravel()
 
     def score(self, layer: int, query: np.ndarray, key: np.ndarray, distance: int) -> np.ndarray:
         w = self.w
+        if self.modern:  # each pair as a complex number
+            query = self.rms(query) * w[f"layers.{layer}.attention.attend.positions.gain"]
+            query, key = (real + 1j * imaginary for real, imaginary in (np.hsplit(x, 2) for x in (query, self.rms(key))))
+            pairs = key.shape[1]
+            return (query * key.conj() * np.exp(1j * distance / 10000 ** (np.arange(pairs) / pairs))).real.sum(1)
         if self.attn_type >= 2:
             return (query * key).sum(1)
         own = layer if w["r_w_bias"].ndim == 3 else ...
@@ -95,6 +114,18 @@ class _Reference:
         vector = self.w[f"word_emb.emb_layers.{k}.weight"][token - self.edges[k]]
         projection = self.w.get(f"word_emb.emb_projs.{k}")
         return np.sqrt(self.width) * (vector if projection is None else projection @ vector)
+
+    def ngrams(self, text: np.ndarray) -> np.ndarray | float:
+        """Of the text's last token."""
+        if not (lengths := self.get("ngrams")):
+            return 0.0
+        table, symbols = self.w["ngrams.table"], self.edges[-1] + 1
+        rows, vectors = len(table) // len(lengths), []
+        for n, length in enumerate(lengths):
+            last = [int(text[-1 - back]) + 1 if back < len(text) else 0 for back in range(length)]
+            row = sum(_scramble(back * symbols + symbol + 1) for back, symbol in enumerate(last)) % rows
+            vectors.append(table[n * rows + row])
+        return np.sqrt(self.width) * self.w["ngrams.project.weight"] @ np.concatenate(vectors)
 
     def log_probs(self, hidden: np.ndarray) -> np.ndarray:
         tails = range(1, len(self.edges) - 1)
@@ -116,12 +147,23 @@ class _Reference:
         return logits
 
     def affine(self, name: str, x: np.ndarray) -> np.ndarray:
-        return self.w[f"{name}.weight"] @ x + self.w[f"{name}.bias"]
+        return self.w[f"{name}.weight"] @ x + (0 if self.modern else self.w[f"{name}.bias"])
+
+    def rms(self, x: np.ndarray) -> np.ndarray:
+        return x / np.sqrt((x**2).mean(-1, keepdims=True) + self.get("layer_norm_eps", 1e-5))
 
     def norm(self, block: str, x: np.ndarray) -> np.ndarray:
+        if self.modern:
+            return self.rms(x)
         spread = np.sqrt(x.var(-1, keepdims=True) + self.get("layer_norm_eps", 1e-5))
         normal = (x - x.mean(-1, keepdims=True)) / spread
         return normal * self.w[f"{block}.layer_norm.weight"] + self.w[f"{block}.layer_norm.bias"]
+
+
+def _scramble(x: int) -> int:
+    x = (x ^ x >> 16) * 0x7FEB352D % 2**32
+    x = (x ^ x >> 15) * 0x846CA68B % 2**32
+    return x ^ x >> 16
 
 
 def _log_softmax(x: np.ndarray) -> np.ndarray:

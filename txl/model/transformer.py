@@ -1,6 +1,7 @@
 """Transformer-XL (Dai et al., 2019, arXiv:1901.02860)."""
 
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import mindspore as ms
@@ -14,6 +15,8 @@ from txl.model.basics import LayerNorm, Linear, Part
 from txl.model.dropout import Dropout
 from txl.model.embedding import AdaptiveEmbedding
 from txl.model.memory import Memory, State
+from txl.model.modern import MODERN_PARTS
+from txl.model.ngrams import NgramEmbedding
 from txl.model.positions import BY_ATTN_TYPE
 from txl.model.softmax import AdaptiveSoftmax
 from txl.model.view import View
@@ -38,7 +41,8 @@ class Residual(Part):
 
     def __init__(self, architecture: Architecture, norm: nn.Cell) -> None:
         super().__init__()
-        self.pre_lnorm, self.norm, self.dropout = architecture.pre_lnorm, norm, Dropout(architecture.dropout)
+        self.pre_lnorm = architecture.pre_lnorm or architecture.block == "modern"
+        self.norm, self.dropout = norm, Dropout(architecture.dropout)
 
     def before(self, x_BQD: Tensor) -> Tensor:
         return self.norm(x_BQD) if self.pre_lnorm else x_BQD
@@ -49,7 +53,7 @@ class Residual(Part):
 
 
 class Layer(Part):
-    """`parts` is the model's class, which names the parts, and `index` counts from the layer nearest the input."""
+    """`parts` has the model's `*_type` attributes, and `index` counts from the layer nearest the input."""
 
     def __init__(self, architecture: Architecture, parts: Any, index: int) -> None:
         super().__init__()
@@ -97,9 +101,11 @@ class MemTransformerLM(Part, metaclass=GivenWeights):
         if self.positions_type and architecture.attn_type:
             raise InputError(f"attn_type has no effect here: {type(self).__name__} has its own positions.")
         self.embedding = self.embedding_type(architecture)
-        self.input_dropout = Dropout(architecture.dropout)
-        layers = [self.layer_type(architecture, type(self), index) for index in range(architecture.n_layer)]
+        self.ngrams = NgramEmbedding(architecture) if architecture.ngrams else None
+        self.input_dropout, parts = Dropout(architecture.dropout), _parts_of(type(self), architecture)
+        layers = [self.layer_type(architecture, parts, index) for index in range(architecture.n_layer)]
         self.layers = nn.CellList(layers, auto_prefix=False)
+        self.last_norm = parts.norm_type(architecture) if architecture.block == "modern" else None
         self.output_dropout = Dropout(architecture.dropout)
         self.softmax = self.softmax_type(architecture, self.embedding)
         for layer in layers[1:]:
@@ -114,11 +120,15 @@ class MemTransformerLM(Part, metaclass=GivenWeights):
         return self.finish(x_BQD, view), tuple(inputs)
 
     def embed(self, tokens_BQ: Tensor, view: View) -> Tensor:
-        x_BQD = self.layers[0].attention.attend.positions.add_to_embedding(self.embedding(tokens_BQ), view)
-        return self.input_dropout(x_BQD, view)
+        """With n-grams, the tokens that the first one needs come before the window's."""
+        if self.ngrams is None:
+            x_BQD = self.embedding(tokens_BQ)
+        else:
+            x_BQD = self.embedding(tokens_BQ[:, self.ngrams.lengths[-1] - 1 :]) + self.ngrams(tokens_BQ, view)
+        return self.input_dropout(self.layers[0].attention.attend.positions.add_to_embedding(x_BQD, view), view)
 
     def finish(self, x_BQD: Tensor, view: View) -> Tensor:
-        return self.output_dropout(x_BQD, view)
+        return self.output_dropout(x_BQD if self.last_norm is None else self.last_norm(x_BQD), view)
 
     def measure(
         self, inputs: tuple[Tensor, ...], memory: tuple[State, ...], hidden_BTD: Tensor, view: View
@@ -129,6 +139,14 @@ class MemTransformerLM(Part, metaclass=GivenWeights):
         Those whose names end in `_loss` are added to what training minimises, but never to a reported loss.
         """
         return {}
+
+
+def _parts_of(cls: type, architecture: Architecture) -> SimpleNamespace:
+    """The parts that `block` chooses, but for those that a subclass names."""
+    named = {name for own in cls.__mro__ if own is not MemTransformerLM for name in vars(own)}
+    chosen = MODERN_PARTS if architecture.block == "modern" else {}
+    parts = {name: getattr(cls, name) for name in dir(cls) if name.endswith("_type")}
+    return SimpleNamespace(**parts | {name: part for name, part in chosen.items() if name not in named})
 
 
 def load_state(model: MemTransformerLM, arrays: Mapping[str, np.ndarray]) -> None:

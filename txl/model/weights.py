@@ -103,7 +103,8 @@ class Weights:
 
     def count(self, prefix: str = "") -> int:
         """The trained numbers whose stored names begin so."""
-        return sum(math.prod(piece.parameter.shape) for piece in self.pieces if piece.name.startswith(prefix))
+        names = {piece.name for piece in self.pieces if piece.name.startswith(prefix)}
+        return sum(math.prod(self.shapes[name]) for name in names)
 
     def initialise(self) -> None:
         """A variant's stock Parameters start as the stock model's do, whatever else it adds or drops."""
@@ -115,7 +116,7 @@ class Weights:
                 for path in tensor.homes.keys() & waiting.keys():
                     piece = waiting[path]
                     if (piece.name, getattr(piece.parameter, "role", None)) == (tensor.name, tensor.role):
-                        _set(waiting.pop(path), values)
+                        self.write(waiting.pop(path), values)
         for path, piece in waiting.items():
             if hasattr(piece.parameter, "role"):
                 rng = np.random.default_rng([architecture.seed, zlib.crc32(path.encode())])
@@ -139,14 +140,21 @@ class Weights:
 
     def state(self, *, copy: bool = True) -> dict[str, np.ndarray]:
         """Without `copy` the arrays may be the Parameters' own memory, and hold only until the next step."""
-        state = self.join([piece.parameter.asnumpy() for piece in self.pieces], copy=copy)
-        state |= {piece.name: piece.parameter.asnumpy().copy() for piece in self._all if piece.name not in state}
+        state = self.join([self.read(piece) for piece in self.pieces], copy=copy)
+        state |= {piece.name: self.read(piece).copy() for piece in self._all if piece.name not in state}
         return {name: state[name] for name in self.shapes}
 
     def load(self, state: Arrays) -> None:
         checked = self._checked(state)
         for piece in self._all:
-            _set(piece, checked[piece.name])
+            self.write(piece, checked[piece.name])
+
+    def read(self, piece: Piece) -> np.ndarray:
+        return piece.parameter.asnumpy()
+
+    def write(self, piece: Piece, stored: np.ndarray) -> None:
+        dtype = ms.dtype_to_nptype(piece.parameter.dtype)
+        piece.parameter.set_data(Tensor(np.asarray(stored[piece.rows], dtype, order="C")))
 
     def _checked(self, state: Arrays) -> dict[str, np.ndarray]:
         """Each tensor once. A tied one may be given under any of its names."""
@@ -170,7 +178,7 @@ class Weights:
 
 
 def draw(shape: tuple[int, ...], role: str, architecture: Architecture, rng: np.random.Generator) -> np.ndarray:
-    if role == "bias":
+    if role in ("bias", "last"):
         return np.zeros(shape, np.float32)
     if role == "projection":
         return architecture.proj_init_std * rng.standard_normal(shape, np.float32)
@@ -200,11 +208,6 @@ def walk(model: nn.Cell) -> Iterator[tuple[str, Any]]:
                 yield from visit(f"{path}.{name}" if path else name, value)
 
     return visit("", model)
-
-
-def _set(piece: Piece, stored: np.ndarray) -> None:
-    dtype = ms.dtype_to_nptype(piece.parameter.dtype)
-    piece.parameter.set_data(Tensor(np.asarray(stored[piece.rows], dtype, order="C")))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import re
 import signal
 from dataclasses import dataclass, field, replace
 
+from txl.config.footprint import machine_bytes
 from txl.config.schema import Config
 from txl.errors import InputError, TxlError
 from txl.runtime.cuda import prefer_nccl_wheel
@@ -43,6 +44,12 @@ class Runtime:
     precision_mode: str | None = None
     jit_level: str | None = None
     ranks: Ranks = field(default_factory=Ranks)
+
+    def memory_gib(self) -> float:
+        """What this process may take of its device."""
+        import mindspore as ms
+
+        return (machine_bytes() if self.device == "CPU" else ms.runtime.memory_stats()["total_reserved_memory"]) / 2**30
 
     def describe(self) -> str:
         parts = [f"{self.device} ({self.chip})", f"{self.ranks.size} rank{'s' * (self.ranks.size > 1)}"]

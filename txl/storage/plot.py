@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from txl.disk import building
 from txl.errors import InputError
 from txl.extras import require
@@ -35,7 +37,7 @@ def plot_lines(
 ) -> None:
     """Draw each label's (xs, ys), such as a score against the length of the context."""
     with panels(path, 1) as (axes,):
-        handles = [axes.plot(xs, ys, marker="o")[0] for xs, ys in lines.values()]
+        handles = [axes.plot(xs, ys, marker="o" if len(xs) <= 32 else "")[0] for xs, ys in lines.values()]
         ticks = sorted({x for xs, _ in lines.values() for x in xs})
         if log_x:  # symlog, as a context of 0 is a fair point
             axes.set_xscale("symlog", base=2, linthresh=min((x for x in ticks if x > 0), default=1))
@@ -43,6 +45,23 @@ def plot_lines(
             axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
         axes.set(xlabel=x_label, ylabel=axis_label(y_label))
         axes.legend(handles, map(literal, lines))
+
+
+def plot_attention(path: str | Path, shares: Any) -> None:
+    """`shares` is [layer, head, distance]. Each head is a row, and distances are pooled in doubling ranges."""
+    layers, heads, distances = shares.shape
+    starts = [0, *(2**n for n in range((distances - 1).bit_length()))]
+    stops = [*starts[1:], distances]
+    pooled = np.add.reduceat(shares.reshape(layers * heads, -1), starts, axis=1)
+    with panels(path, 1, margin=1) as (axes,):
+        axes.figure.set_figheight(max(4.2, 0.07 * len(pooled)))
+        axes.figure.colorbar(axes.imshow(pooled, aspect="auto", vmin=0, origin="lower"), label="share of attention")
+        ranges = [f"{start}-{stop - 1}" if stop > start + 1 else start for start, stop in zip(starts, stops, strict=True)]
+        axes.set_xticks(range(len(starts)), ranges, rotation=45)
+        axes.set_yticks([(layer + 0.5) * heads - 0.5 for layer in range(layers)], range(layers))
+        axes.hlines([layer * heads - 0.5 for layer in range(1, layers)], -0.5, len(starts) - 0.5, "white")
+        axes.set(xlabel="distance", ylabel="layer (a row for each head)")
+        axes.grid(visible=False, which="both")
 
 
 def axis_label(column: str) -> str:

@@ -214,9 +214,11 @@ def _treatment(piece: Piece, rule: type[Optimizer], config: Config) -> tuple[typ
     decay, peak = config.weight_decay, config.lr
     if rule is Muon and not piece.blocks:
         rule, decay, peak = Adam, config.adam_weight_decay, config.adam_lr or ADAM_SHARE * config.lr
-    if piece.parameter.name.startswith("embedding.") and piece.parameter.ndim == 2 and piece.role != "projection":
+    path = piece.parameter.name
+    is_table = path.startswith("embedding.") and piece.parameter.ndim == 2 and piece.role != "projection"
+    if is_table or path == "ngrams.table":
         peak = config.embedding_lr or peak
-    return rule, decay if piece.role in ("weight", "projection") else 0.0, peak / config.lr
+    return rule, decay if piece.role in ("weight", "projection", "last") else 0.0, peak / config.lr
 
 
 def _is_joined(piece: Piece, optimizer: Optimizer, device: str) -> bool:

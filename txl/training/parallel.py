@@ -30,22 +30,6 @@ def shard_of(piece: Piece) -> Shard | None:
     return getattr(piece.parameter, "rank_shard", None)
 
 
-class SumOverRanks(nn.Cell):
-    """A collective has a high fixed cost, so all tensors travel as one."""
-
-    def __init__(self) -> None:
-        super().__init__(auto_prefix=False)
-        self.all_reduce = ops.AllReduce()
-
-    def construct(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        total = self.all_reduce(ops.cat([tensor.reshape(-1) for tensor in tensors]))
-        summed, start = [], 0
-        for tensor in tensors:
-            summed.append(ops.Slice()(total, (start,), (tensor.size,)).reshape(tensor.shape))
-            start += tensor.size
-        return tuple(summed)
-
-
 class AllSum(nn.Cell):
     """A tensor's sum over ranks. MindSpore 2.10 cannot compile a GPU graph with two AllReduces, so it gets halves."""
 

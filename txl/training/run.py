@@ -24,12 +24,14 @@ from txl.data.batches.feed import Feed
 from txl.errors import SAVED_BUT_UNFINISHED
 from txl.inference.build import build_model, report_changed_source
 from txl.inference.evaluate import AbandonedError, Evaluation, Evaluator, score_lines
-from txl.runtime import Runtime, serve_if_scheduler, start
+from txl.runtime import Runtime, device_errors, serve_if_scheduler, start
 from txl.source import package_digest
 from txl.storage import Run, open_run, stage_data
+from txl.training.memory import Sizes, advice_after_running_out
 from txl.training.opening import RULE, full_list, opening_lines
 from txl.training.origin import Origin, find_origin, own_corpus, share_checkpoint
 from txl.training.provenance import record_start
+from txl.training.sharding import ShardedEvaluator, ShardedFeed, shard_vocabulary
 from txl.training.trainer import Trainer
 
 logger = logging.getLogger(__name__)
@@ -75,8 +77,10 @@ def train(
         trainer = _build_trainer(session)
         record = _begin(session, trainer, stack, preset)
         config = trainer.config
-        evaluator = Evaluator(trainer.model, validation_span(config), config.eval_batch_size, session.runtime)
-        ending = _fit(session, trainer, evaluator, record, callbacks)
+        kind = ShardedEvaluator if isinstance(trainer.feed, ShardedFeed) else Evaluator
+        evaluator = kind(trainer.model, validation_span(config), config.eval_batch_size, session.runtime)
+        with device_errors(lambda: _memory_advice(session, trainer)):
+            ending = _fit(session, trainer, evaluator, record, callbacks)
         step = trainer.progress.step
         if ending is Ending.MAX_STEP and (test := _test(session, trainer, evaluator, record)):
             return Outcome(0, step, test)
@@ -121,7 +125,10 @@ def _build_trainer(session: Session) -> Trainer:
     check_training_fits(config, len(corpus.vocabulary), tokens, device=runtime.device, ranks=runtime.ranks.size)
     model = build_model(config, len(corpus.vocabulary), runtime, origin.weights(), origin.step)
     progress = Progress(**resumed.progress) if resumed else Progress(corpus=corpus.fingerprint, texts=corpus.record)
-    trainer = Trainer(model, config, runtime, Feed(config, corpus, runtime.ranks.size), progress)
+    if sharded := config.shard_vocabulary and runtime.ranks.size > 1:  # a lone rank's share is the whole
+        shard_vocabulary(model, runtime)
+    feed = (ShardedFeed if sharded else Feed)(config, corpus, runtime.ranks.size)
+    trainer = Trainer(model, config, runtime, feed, progress)
     if resumed:
         report_changed_source(resumed, model)
         trainer.restore(resumed.state())
@@ -170,6 +177,12 @@ def _fit(
     if validate.due or (stop.rang and trainer.progress.step < last_step):
         return Ending.ALARM
     return Ending.MAX_STEP if trainer.progress.step == config.max_step else Ending.STOP_STEP
+
+
+def _memory_advice(session: Session, trainer: Trainer) -> str:
+    runtime = session.runtime
+    sizes = Sizes.of(trainer.config, trainer.model, session.origin.corpus.counts, runtime.device, runtime.ranks.size)
+    return advice_after_running_out(sizes, runtime.memory_gib())
 
 
 def _test(session: Session, trainer: Trainer, evaluator: Evaluator, record: Record) -> Evaluation | None:

@@ -23,7 +23,7 @@ from txl.storage.remote import Remote, is_remote, local_path
 # These describe one start, or the machine that it ran on, so a later start does not inherit them.
 _OF_ONE_START = """stop_step max_minutes profile restart restart_dir
 device_target device_id max_device_memory jit_level""".split()
-_OF_TRAINING = ("dropout", "dropatt", "init", "init_std", "init_range", "proj_init_std")
+_OF_TRAINING = ("dropout", "dropatt", "ngram_dropout", "init", "init_std", "init_range", "proj_init_std")
 
 
 def run_settings(source: Source, flags: dict[str, Any], fallback: str | None) -> tuple[Config, str | None]:

@@ -32,11 +32,13 @@ class DeviceSettings:
     batch_chunk: int = setting(1, "accumulate gradients over this many parts of the batch", least=1, free=True)
     recompute: bool = setting(False, "recompute each layer in the backward pass, to save memory", free=True)
     shard_optimizer: bool = setting(False, "each rank keeps only its share of the optimizer state", free=True)
+    shard_vocabulary: bool = setting(False, "each rank keeps and scores only its share of the words", free=True)
 
 
 CONDITIONS: Conditions = (
     ("precision_mode", "device_target Ascend or auto", lambda c: c.device_target in ("Ascend", "auto")),
     ("max_device_memory", "a device_target other than CPU", lambda c: c.device_target != "CPU"),
+    ("shard_vocabulary", "the full softmax, not sample_softmax", lambda c: c.sample_softmax <= 0),
     ("jit_level compile_cache recompute", "mode graph", lambda c: c.mode == "graph"),
 )
 

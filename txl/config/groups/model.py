@@ -30,6 +30,15 @@ class ModelSettings:
     d_inner: int = setting(1000, "width of the feed-forward block", least=1)
     dropout: float = setting(0.0, "dropout rate", least=0, below=1)
     dropatt: float = setting(0.0, "dropout rate of attention probabilities", least=0, below=1)
+    block: str = setting(
+        "paper",
+        "modern: rotary positions, RMSNorm before each block, QK-norm, squared ReLU and no biases",
+        choices=("paper", "modern"),
+    )
+    ngrams: tuple[int, ...] = setting((), "lengths of the hashed n-grams that are embedded too", least=2, most=16)
+    ngram_rows: int = setting(16384, "rows of the table for each n-gram length", least=1, most=2**24)
+    ngram_width: int = setting(32, "width of an n-gram's vector", least=1, most=2**12)
+    ngram_dropout: float = setting(0.0, "share of n-grams that training drops", least=0, below=1)
     pre_lnorm: bool = setting(False, "LayerNorm before each block, not after its residual sum")
     attn_type: int = setting(
         0, "positions: 0 the paper's, 1 learned relative, 2 absolute, 3 learned absolute", choices=tuple(ATTN_TYPES)
@@ -49,7 +58,7 @@ class ModelSettings:
 class ConventionSettings:
     """Conventions of other implementations, which `txl convert` sets"""
 
-    layer_norm_eps: float = setting(1e-5, "LayerNorm's epsilon", above=0)
+    layer_norm_eps: float = setting(1e-5, "the norms' epsilon", above=0)
     untie_r: bool = setting(False, "each layer has its own r_w_bias and r_r_bias")
     proj_same_dim: bool = setting(True, "with div_val above 1, project even a cluster as wide as d_model")
     zero_memory: bool = setting(False, "memory starts as zeros that are attended to, not empty")
@@ -71,6 +80,7 @@ class ContextSettings(LengthSettings):
 
     batch_size: int = setting(60, "streams in a step, over all cards", least=1)
     varlen: bool = setting(False, "draw each training segment's length around tgt_len")
+    roll: bool = setting(False, "rotate each training stream by a random offset in every epoch")
 
 
 CONDITIONS: Conditions = (
@@ -80,6 +90,8 @@ CONDITIONS: Conditions = (
     ("test_mem_len test_same_length", "attn_type 0 or 1", is_relative),
     ("clamp_len test_clamp_len", "attn_type 0, 1 or 2", lambda c: not learns_places(c)),
     ("untie_r", "attn_type 0", lambda c: c.attn_type == 0),
+    ("pre_lnorm attn_type untie_r clamp_len test_clamp_len", "block paper", lambda c: c.block == "paper"),
+    ("ngram_rows ngram_width ngram_dropout", "ngrams", lambda c: c.ngrams),
 )
 
 

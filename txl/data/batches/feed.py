@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from txl.config import Config, training_span
-from txl.data.batches.streams import Segment, Tails, Timetable, cut_segment, deal, pick, spread, training_streams
+from txl.config.span import fed_span
+from txl.data.batches.streams import Readable, Rolled, Segment, Tails, Timetable, cut_segment, deal, pick, spread, training_streams
 from txl.data.corpus import Corpus
-from txl.data.ids import Ids
 
 
 class Chunk(NamedTuple):
@@ -31,7 +31,8 @@ class Feed:
     """Each rank owns whole streams, so that its memory is always the text just before."""
 
     def __init__(self, config: Config, corpus: Corpus, ranks: int = 1) -> None:
-        self.config, self.corpus, self.ranks, self.span = config, corpus, ranks, training_span(config)
+        self.config, self.corpus, self.ranks = config, corpus, ranks
+        self.span = fed_span(config, training_span(config))
         self.streams = training_streams(len(corpus.epoch(config.seed, 0)), config.batch_size)
         self.timetable = self._timetable()
         # [rank, chunk, row] -> the stream's number, or -1 for a spare row
@@ -39,7 +40,7 @@ class Feed:
             deal(config.batch_size, ranks * config.batch_chunk).reshape(config.batch_chunk, ranks, -1).swapaxes(0, 1)
         )
         self._reading = self._timetable()  # the dataset's thread runs ahead of the trainer, so it has its own
-        self._epoch: tuple[int, Ids] | None = None
+        self._epoch: tuple[int, Readable] | None = None
         steps = spread(-(-self.timetable.targets // config.tgt_len))
         groups = self.stream_numbers.reshape(ranks * config.batch_chunk, -1)
         self.tails = Tails.fitted(config.cutoffs, (self._segment(step, group) for step in steps for group in groups))
@@ -85,7 +86,8 @@ class Feed:
     def _segment(self, step: int, numbers: np.ndarray) -> Segment:
         place = self._reading.place(step)
         if self._epoch is None or self._epoch[0] != place.epoch:
-            self._epoch = place.epoch, self.corpus.epoch(self.config.seed, place.epoch)
+            ids, rng = self.corpus.epoch(self.config.seed, place.epoch), np.random.default_rng([self.config.seed, place.epoch, 1])
+            self._epoch = place.epoch, Rolled(ids, self.streams, rng) if self.config.roll else ids
         return cut_segment(self._epoch[1], pick(self.streams, numbers), self.span, place.position, place.length)
 
 

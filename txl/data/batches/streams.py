@@ -73,6 +73,24 @@ def training_streams(size: int, count: int) -> list[Stream]:
     return [Stream(n * length, (n + 1) * length) for n in range(count)]
 
 
+class Rolled:
+    """`ids`, with each of the equal training `streams` rotated by an offset of its own. A slice stays in one stream."""
+
+    def __init__(self, ids: Readable, streams: Sequence[Stream], rng: np.random.Generator) -> None:
+        self.ids, self.length = ids, streams[0].stop
+        self.offsets = rng.integers(self.length, size=len(streams)).tolist()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        stream, place = divmod(span.start, self.length)
+        first, start = stream * self.length, (place + self.offsets[stream]) % self.length
+        stop = start + span.stop - span.start
+        wrapped = self.ids[first : first + max(0, stop - self.length)]
+        return np.concatenate((self.ids[first + start : first + min(stop, self.length)], wrapped))
+
+
 def scoring_streams(size: int, count: int) -> list[Stream]:
     """Streams that overlap by one id, so that every id but the first is a target exactly once."""
     edges = [n * (size - 1) // count for n in range(count + 1)]

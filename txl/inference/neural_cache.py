@@ -1,0 +1,117 @@
+"""The neural cache (Grave et al., 2017, arXiv:1612.04426).
+
+A stream keeps its last N pairs of hidden state and following token. A target's cache probability is the share of the
+softmax of theta * (pair's state . present state) that falls on pairs with that token, and it is mixed in with weight
+lambda. Only targets' probabilities are needed, so one pass can try every theta and lambda.
+"""
+
+import logging
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from txl.config.footprint import check_fits
+from txl.data.batches.streams import Segment
+from txl.errors import InputError
+from txl.inference.sampling import check_count, check_number
+
+logger = logging.getLogger(__name__)
+
+SHARPNESS = 4 * 1.5 ** np.arange(11)  # the thetas to try, times a state's mean squared norm
+LAMBDAS = np.array([0, 0.005, 0.01, 0.02, 0.035, *np.arange(2, 37) / 40])
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeuralCache:
+    """A constant that is None is yet to be chosen."""
+
+    pairs: int
+    theta: float | None = None
+    weight: float | None = None  # lambda
+
+    def __post_init__(self) -> None:
+        check_count("neural_cache", self.pairs, 1)
+        if self.theta is not None and not 0 <= check_number("neural_cache_theta", self.theta) < math.inf:
+            raise InputError(f"neural_cache_theta is {self.theta}. It must be finite and at least 0.")
+        if self.weight is not None and not 0 <= check_number("neural_cache_lambda", self.weight) < 1:
+            raise InputError(f"neural_cache_lambda is {self.weight}. It must be at least 0 and below 1.")
+
+    @property
+    def is_chosen(self) -> bool:
+        return None not in asdict(self).values()
+
+    def facts(self) -> dict[str, Any]:
+        return {"neural_cache": self.pairs, "neural_cache_theta": self.theta, "neural_cache_lambda": self.weight}
+
+
+class Mixer:
+    """Mixes the cache into one text's losses, segment by segment, and sums them for every pair of constants."""
+
+    def __init__(self, cache: NeuralCache) -> None:
+        self.cache, self.tokens = cache, 0
+        self.lambdas = LAMBDAS if cache.weight is None else np.array([cache.weight])
+        self.thetas = np.array([] if cache.theta is None else [cache.theta])
+        self.totals: Any = 0.0  # [theta, lambda]
+        self._streams: list[_Pairs] = []
+
+    def __call__(self, segment: Segment, losses_BT: np.ndarray, hidden_BTD: np.ndarray) -> np.ndarray:
+        """The losses under the first pair of constants, which is the only one if both were given."""
+        if not self._streams:
+            self._begin(segment, hidden_BTD)
+        mixed_BT = np.zeros(losses_BT.shape)
+        for row, (pairs, length) in enumerate(zip(self._streams, segment.length_B.tolist(), strict=True)):
+            chances = pairs.read(hidden_BTD[row, :length], segment.targets_BT[row, :length], self.thetas)[..., None]
+            lambdas = np.where(np.isnan(chances), 0, self.lambdas)  # an empty cache has no say
+            with np.errstate(divide="ignore"):
+                own = np.log1p(-lambdas) - losses_BT[row, :length, None, None]
+                mixed = -np.logaddexp(own, np.log(lambdas * np.nan_to_num(chances)))
+            self.totals, self.tokens = self.totals + mixed.sum(0), self.tokens + length
+            mixed_BT[row, :length] = mixed[:, 0, 0]
+        return mixed_BT
+
+    def _begin(self, segment: Segment, hidden_BTD: np.ndarray) -> None:
+        streams, length, width = hidden_BTD.shape
+        sizes = f"neural_cache {self.cache.pairs}, batch_size {streams}"
+        check_fits("The neural cache", {sizes: streams * self.cache.pairs * width})
+        self._streams = [_Pairs(self.cache.pairs, length, width) for _ in range(streams)]
+        if not len(self.thetas):  # short numbers, which can be typed back
+            squared_norm = np.square(hidden_BTD[segment.real_BT], dtype=np.float64).sum(1).mean()
+            self.thetas = np.array([float(f"{sharpness / squared_norm:.3g}") for sharpness in SHARPNESS])
+
+    def best(self) -> tuple[NeuralCache, float]:
+        """The constants with the lowest loss so far, and that loss."""
+        row, column = np.unravel_index(np.argmin(self.totals), self.totals.shape)
+        theta, weight = float(self.thetas[row]), float(self.lambdas[column])
+        if weight and len(self.thetas) > 1 and row in (0, len(self.thetas) - 1):
+            logger.warning("neural_cache_theta %g is at the end of the range tried. One beyond it may do better.", theta)
+        return NeuralCache(pairs=self.cache.pairs, theta=theta, weight=weight), self.totals[row, column] / self.tokens
+
+
+class _Pairs:
+    """One stream's cache, oldest first. It has room to spare, so that it is seldom moved."""
+
+    def __init__(self, pairs: int, segment: int, width: int) -> None:
+        room = pairs + max(segment, pairs // 8)
+        self.pairs, self.end = pairs, 0
+        self.states, self.tokens = np.zeros((room, width), np.float32), np.zeros(room, np.int32)
+
+    def read(self, hidden_TD: np.ndarray, targets_T: np.ndarray, thetas: np.ndarray) -> np.ndarray:
+        """[T, theta]: each target's cache probability from the pairs before it, or NaN if there are none."""
+        if self.end + len(targets_T) > len(self.tokens):
+            kept = slice(self.end - self.pairs, self.end)
+            self.states[: self.pairs], self.tokens[: self.pairs] = self.states[kept], self.tokens[kept]
+            self.end = self.pairs
+        first, own, self.end = max(0, self.end - self.pairs), self.end, self.end + len(targets_T)
+        self.states[own : self.end], self.tokens[own : self.end] = hidden_TD, targets_T
+        scores_TX = self.states[own : self.end] @ self.states[first : self.end].T
+        chances, thetas_A1 = np.full((len(targets_T), len(thetas)), np.nan), thetas.astype(np.float32)[:, None]
+        for t in range(own == 0, len(targets_T)):
+            oldest = max(0, own + t - self.pairs)
+            scores = scores_TX[t, oldest - first : own + t - first]
+            weights = thetas_A1 * (scores - scores.max())
+            np.exp(weights, out=weights)
+            hits = self.tokens[oldest : own + t] == targets_T[t]
+            chances[t] = weights @ hits.astype(np.float32) / weights.sum(1)
+        return chances

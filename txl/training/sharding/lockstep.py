@@ -1,0 +1,67 @@
+"""Training and evaluation in which all ranks make every pass together, and agree on which rows each tail scores."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from txl.config import Config, Span
+from txl.data import Corpus
+from txl.data.batches.feed import Chunk, Feed
+from txl.data.batches.streams import Readable, Segment, Stream, Tails, spread
+from txl.inference.evaluate import Evaluation, Evaluator
+from txl.inference.reader import Reader
+from txl.model.transformer import MemTransformerLM
+from txl.runtime import Ranks, Runtime, pulse
+
+
+class ShardedFeed(Feed):
+    def __init__(self, config: Config, corpus: Corpus, ranks: int) -> None:
+        super().__init__(config, corpus, ranks)
+        self._by_chunk = self.stream_numbers.swapaxes(0, 1).reshape(config.batch_chunk, -1)
+        steps = spread(-(-self.timetable.targets // config.tgt_len))
+        sample = (self._segment(step, numbers) for step in steps for numbers in self._by_chunk)
+        self._all_tails = Tails.fitted(config.cutoffs, sample)
+
+    def chunks(self, step: int, rank: int = 0) -> list[Chunk]:
+        return [
+            chunk._replace(tail_rows=self._all_tails.rows(self._segment(step, numbers)))
+            for chunk, numbers in zip(super().chunks(step, rank), self._by_chunk, strict=True)
+        ]
+
+
+class ShardedEvaluator(Evaluator):
+    def __init__(self, model: MemTransformerLM, span: Span, batch_size: int, runtime: Runtime) -> None:
+        super().__init__(model, span, batch_size, runtime)
+        self._build_reader = lambda: ShardedReader(model, span, len(self.stream_numbers), runtime.ranks)
+
+    def evaluate(  # type: ignore[override]
+        self, corpus: Corpus, split: str, max_steps: int = -1, must_stop: Callable[[], bool] = bool, **more: Any
+    ) -> Evaluation:
+        """A rank that stopped alone would leave the others waiting in the next pass."""
+        ranks = self.runtime.ranks
+        return super().evaluate(corpus, split, max_steps, lambda: bool(ranks.sum(np.array(must_stop()))), **more)
+
+
+class ShardedReader(Reader):
+    """It goes through all ranks' streams, and reads its own."""
+
+    def __init__(self, model: MemTransformerLM, span: Span, streams: int, ranks: Ranks) -> None:
+        super().__init__(model, span, streams)
+        self.ranks, self._own = ranks, slice(ranks.rank * streams, (ranks.rank + 1) * streams)
+
+    def losses(
+        self, ids: Readable, streams: Sequence[Stream], most_segments: int | None = None, tails: Tails | None = None
+    ) -> Iterator[tuple[Segment, np.ndarray]]:
+        everyones = [Stream(*ends) for ends in self.ranks.gather(np.array(streams)).reshape(-1, 2).tolist()]
+        for segment, losses_AT in super().losses(ids, everyones, most_segments, tails):
+            yield self._own_part(segment), losses_AT[self._own]
+
+    def segment_losses(self, segment: Segment, tail_rows: Sequence[np.ndarray]) -> np.ndarray:
+        pulse.meet()
+        losses_AT = np.zeros(segment.targets_BT.shape, np.float32)
+        losses_AT[self._own] = super().segment_losses(self._own_part(segment), tail_rows)
+        return losses_AT
+
+    def _own_part(self, segment: Segment) -> Segment:
+        return Segment(*(array[self._own] for array in segment))
