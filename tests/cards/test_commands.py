@@ -11,6 +11,7 @@ from tests.helpers import TINY, column, write_text
 from tests.launch.jobs import wait_for
 
 SCRIPTS = ROOT / "scripts"
+SUM = {"GPU": "ReduceScatter", "Ascend": "AllReduce"}
 HALF = {"GPU": "fp16", "Ascend": "bf16"}
 SETTINGS = TINY | {"dataset": "text", "tokenizer": "char", "dropout": 0.1, "dropatt": 0.1, "cutoffs": [4], "div_val": 2}
 SETTINGS |= {"batch_size": 3, "eval_batch_size": 2, "eval_tgt_len": 6, "log_interval": 1, "tensorboard": False}
@@ -60,10 +61,10 @@ def test_a_run_begins_on_one_card_resumes_on_two_is_stopped_and_is_used(machine_
     assert job.returncode == 75, out + err
     assert "Resuming from step 2" in out and "Saved at step" in out
     assert column(run, "ranks")[:4] == [1, 1, 2, 2]
-    assert assert_in_step(machine, 2) >= {"AllReduce", "AllGather", "Broadcast"}
+    assert assert_in_step(machine, 2) >= {SUM[device], "AllGather", "Broadcast"}
 
     result = json.loads(machine.run(ROOT / "eval.py", "--ckpt_path", run, "--json"))
-    assert (result["device"], result["tokens"]) == (device, 39)
+    assert (result["device"].split()[0], result["tokens"]) == (device, 40)
     assert_sound(machine.trace())
 
     assert machine.run("-m", "txl", "generate", "--ckpt_path", run, "--prompt=ab", "--length=8").strip()
@@ -76,7 +77,7 @@ def test_three_ranks_stay_in_step_to_the_closing_test_and_one_card_extends_the_r
     machine = machine_with(device, cards=3)
     settings = write_settings(machine.folder, max_step=5, batch_size=7, batch_chunk=2, shard_optimizer=True)
     assert "End of training" in machine.run(SCRIPTS / f"run_distribute_{device.lower()}.sh", settings)
-    assert "AllReduce" in assert_in_step(machine, 3)
+    assert SUM[device] in assert_in_step(machine, 3)
 
     out = machine.run(SCRIPTS / f"run_standalone_{device.lower()}.sh", settings, "--max_step=7")
     assert "Resuming from step 5" in out and "End of training" in out

@@ -44,7 +44,8 @@ for name in sys.argv[1:]:
 
 def test_a_full_card_and_a_fall_back_are_messages_and_a_programs_own_fault_is_not(machine_with):
     machine = machine_with("GPU")
-    out = machine.run("-c", GUARDED, "equal", "huge", "on the CPU", "misshapen", "unequal")
+    (machine.folder / "guarded.py").write_text(GUARDED)
+    out = machine.run("guarded.py", "equal", "huge", "on the CPU", "misshapen", "unequal")
     ran, full, fell_back, misshapen, _ = out.splitlines()
     assert (ran, full, misshapen) == ("ran", "The GPU card ran out of memory. Try less.", "ValueError")
     assert fell_back.startswith("MindSpore failed on GPU: Kernel select failed: Unsupported op [MatrixLogarithm]")

@@ -67,7 +67,7 @@ class Trace:
     @property
     def products_after_first_all_reduce(self):
         """In one step's trace: above 0 if an all-reduce starts before the backward pass has ended."""
-        first = self.lines.index(self.matching("AllReduce ")[0])
+        first = self.lines.index(self.matching("(AllReduce|ReduceScatter) ")[0])
         return len(Trace(self.lines[first:]).products)
 
     def kernel_counts(self):

@@ -26,6 +26,7 @@ with open(os.environ["PIP_CALLS"], "a") as calls:
     print(*words, file=calls)
 (site / "txl-0.dist-info").mkdir(exist_ok=True)
 needs = ["mindspore>=2.7", "tqdm", "pytest; extra == 'test'", "torch; extra == 'torch'"]
+needs.append("nvidia-cudnn-cu11; extra == 'gpu'")
 (site / "txl-0.dist-info/METADATA").write_text("".join(f"Requires-Dist: {need}\\n" for need in needs))
 """
 
@@ -108,7 +109,7 @@ def test_setup_adds_cuda_only_for_a_visible_gpu_that_lacks_it(machine, tmp_path)
     (tmp_path / "stubs/ctypes.py").write_text("CDLL = str")  # every library loads
     assert machine.set_up() == ""
     (tmp_path / "stubs/ctypes.py").write_text("CDLL = open")  # none does
-    assert "--editable .[test,gpu]" in machine.set_up()
+    assert "nvidia-cudnn" in machine.set_up()
     assert machine.set_up() == ""
 
 

@@ -134,7 +134,7 @@ def test_a_missing_extra_is_named_with_its_install_command(tmp_path, monkeypatch
     monkeypatch.setitem(sys.modules, extra, None)
     for file in (name, "model.ckpt.data-00000-of-00001"):
         (tmp_path / file).write_bytes(b"PK\x03\x04")
-    assert_refused(tmp_path / name, rf"-m pip install --editable '/.*\[{extra}\]'")
+    assert_refused(tmp_path / name, rf"scripts/setup.sh'? {extra}")
 
 
 def test_a_damaged_length_is_blamed_on_the_file(source):

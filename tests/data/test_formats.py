@@ -165,7 +165,7 @@ def test_a_missing_library_is_named_with_its_extra(module, extra, name, tmp_path
     put(tmp_path, {name: SAVED[name]()})
     monkeypatch.setenv("TXL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(InputError, match=rf"\[{extra}\]"):
+    with pytest.raises(InputError, match=rf"setup.sh'? {extra}"):
         corpus_at(tmp_path / name)
 
 

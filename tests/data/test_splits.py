@@ -19,7 +19,7 @@ def marked(names):
     """Files whose every line says which file it is."""
     files = {}
     for number, name in enumerate(names):
-        lines, plain = [f"<{number}> {line}" for line in range(40)], name.removesuffix(".gz")
+        lines, plain = [f"<{number}> {line}" for line in range(120)], name.removesuffix(".gz")
         forms = {"jsonl": json_lines(lines), "json": json.dumps(lines), "csv": table(lines)}
         text = forms.get(plain.rpartition(".")[2], "\n".join([*lines, ""]))
         files[name] = text if name == plain else gzip.compress(text.encode())

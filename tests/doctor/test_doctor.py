@@ -10,7 +10,8 @@ from txl.runtime import start
 from txl.runtime.devices import card_present
 from txl.training.trainer import Trainer
 
-CHECKS = ["matrix product", "token losses", "gradient", "save and resume", "dropout steps", "overflow"]
+CHECKS = ["matrix product", "token losses", "gradient", "later steps", "save and resume", "dropout steps"]
+CHECKS += ["fresh masks", "overflow"]
 
 
 def passed(output):
@@ -23,7 +24,7 @@ def test_a_sound_machine_passes_and_no_secret_is_shown(capsys, monkeypatch):
     status = main(["doctor", "--device_target", "CPU", "--ranks", "1"])
     out = capsys.readouterr().out
     assert (status, passed(out)) == (0, CHECKS), out
-    assert all(part in out for part in ("mindspore 2.", "ASCEND_HOME_PATH=/cann", "bit for bit", "was not tried"))
+    assert all(part in out for part in ("mindspore 2.", "ASCEND_HOME_PATH=/cann", "bit for bit", "TFLOP/s", "was not tried"))
     assert "hunter2" not in out
 
 
@@ -42,6 +43,15 @@ def scaled_gradient(patch):
     patch.setattr(Trainer, "state", lambda trainer: {name: value * 1.001 for name, value in state(trainer).items()})
 
 
+def stale_memory(patch):
+    patch.setattr("txl.training.step._either", lambda sound, new, old: old)
+
+
+def fixed_masks(patch):
+    chunks = checks.Feed.chunks
+    patch.setattr(checks.Feed, "chunks", lambda feed, step, rank=0: chunks(feed, 0, rank))
+
+
 def lost_state(patch):
     patch.setattr(Trainer, "restore", lambda *_: None)
 
@@ -56,9 +66,8 @@ def no_overflow(patch):
 
 
 NO_DROPOUT = {"dropout": 0, "dropatt": 0}
-FAULTS = dict(
-    zip(CHECKS, [coarse_products, shifted_losses, scaled_gradient, lost_state, no_dropout, no_overflow], strict=True)
-)
+FAULTS = [coarse_products, shifted_losses, scaled_gradient, stale_memory, lost_state, no_dropout, fixed_masks]
+FAULTS = dict(zip(CHECKS, [*FAULTS, no_overflow], strict=True))
 
 
 @pytest.mark.parametrize(

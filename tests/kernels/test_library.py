@@ -63,7 +63,7 @@ def test_cards_and_half_precision_use_the_graph(device, float32, caplog):
 def test_builds_that_race_leave_one_library(tiny_sources):
     with ThreadPoolExecutor(3) as pool:
         (built,) = set(pool.map(find_kernels, ["native"] * 3))
-    assert list(built.parent.iterdir()) == [built]
+    assert {path.name for path in built.parent.iterdir()} == {built.name, ".lock"}
 
 
 def test_a_library_is_reused_until_its_source_or_flags_change(tiny_sources):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import txl
+from tests.conftest import ROOT
 from tests.helpers import tiny_run, write_text
 from tests.launch.jobs import free_port, wait_for
 from txl.storage import open_checkpoint, read_metrics
@@ -40,7 +41,7 @@ def assert_as_one_process(folder, **changes):
     assert [(row["event"], row["step"], row.get("tokens")) for row in found] == [
         (row["event"], row["step"], row.get("tokens")) for row in expected
     ]
-    for name in ("loss", "grad_norm"):
+    for name in ("loss", "grad_norm", "reconstruction_loss"):
         gap = np.abs([ours.get(name, 0) - theirs.get(name, 0) for ours, theirs in zip(found, expected, strict=True)])
         print(f"largest difference in {name}: {gap.max():.1e}")
         assert gap.max() < TOLERANCE
@@ -60,6 +61,41 @@ def test_many_ranks_compute_what_one_does(jobs, tmp_path, ranks):
     assert len(list(tmp_path.glob("run/logs/*/worker_*.log"))) == ranks
     assert {path.name for path in tmp_path.iterdir()} == {"corpus", "run"}
     assert_as_one_process(tmp_path / "run")
+
+
+SHARDED = {"mode": "graph", "shard_vocabulary": True}
+
+
+@pytest.mark.setting("shard_vocabulary")
+def test_a_sharded_vocabulary_computes_what_one_process_does_and_resumes_without_it(jobs, tmp_path):
+    run = {"cutoffs": "5,12", "dropout": 0.1}  # neither 5 nor 7 rows divide by 2
+    succeed(jobs, launch(jobs, 2, settings(tmp_path / "run", stop_step=6, **SHARDED | run)))
+    txl.train(settings(tmp_path / "run", **run))
+    assert ranks_by_step(tmp_path / "run") == [2] * 6 + [1] * 2
+    assert_as_one_process(tmp_path / "run", **run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"div_val": 1, "d_embed": 6, "tie_weight": False, "optim": "lamb", "weight_decay": 0.1, "cutoffs": "2,9"},
+        {"div_val": 1, "cutoffs": "none", "block": "modern", "ngrams": "2,3", "ngram_rows": 7, "optim": "muon"},
+    ],
+)
+def test_it_resumes_across_changes_of_ranks_and_of_sharding(jobs, tmp_path, changes):
+    txl.train(settings(tmp_path / "run", stop_step=2, **changes))
+    succeed(jobs, launch(jobs, 2, settings(tmp_path / "run", stop_step=5, **SHARDED | changes)))
+    succeed(jobs, launch(jobs, 3, settings(tmp_path / "run", **SPLIT | SHARDED | changes)))
+    assert ranks_by_step(tmp_path / "run") == [1] * 2 + [2] * 3 + [3] * 3
+    assert_as_one_process(tmp_path / "run", **changes)
+
+
+def test_a_model_with_its_own_memory_and_loss_is_the_same_on_two_ranks(jobs, tmp_path):
+    own = {"model": f"{ROOT}/examples/compressive.py:CompressiveLM", "compressed_len": 4}
+    succeed(jobs, launch(jobs, 2, settings(tmp_path / "run", **own)))
+    assert_as_one_process(tmp_path / "run", **own)
 
 
 def test_a_rank_keeps_only_its_share_of_the_optimizer_state():

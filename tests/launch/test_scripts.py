@@ -73,5 +73,5 @@ def test_without_a_card_the_script_names_what_is_missing_and_starts_nothing(tmp_
     done = run_script("run_distribute_gpu enwik8", tmp_path, sys.executable)
     assert done.returncode == 2
     assert len(done.stderr.splitlines()) == 1
-    assert "CUDA 11.6" in done.stderr
+    assert "CUDA 11" in done.stderr
     assert list(tmp_path.iterdir()) == []

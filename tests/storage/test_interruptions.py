@@ -47,11 +47,11 @@ def struck(settings, number, step, delay):
 
 def outcome(place):
     """All that a run computed. Only speeds may differ between two runs."""
-    rows = [{name: row[name] for name in row if name != "tokens_per_s"} for row in read_metrics(place)]
+    rows = [{name: row[name] for name in row if name not in ("tokens_per_s", "elapsed")} for row in read_metrics(place)]
     with open_run(place) as run:
         latest = run.latest()
         assert len(rows) == len((run.path / "metrics.jsonl").read_text().splitlines())
-        return {"rows": rows, "progress": latest.progress, **latest.weights(), **latest.state()}
+        return {"rows": rows, "progress": latest.progress | {"elapsed": 0}, **latest.weights(), **latest.state()}
 
 
 def left_alone(folder, settings):

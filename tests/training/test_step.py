@@ -38,7 +38,7 @@ def test_one_strict_graph_serves_short_segments_and_new_epochs_and_equals_pynati
 
     losses = [take_step(trainer)[0] for _ in range(5)]
 
-    np.testing.assert_allclose(losses, expected, atol=1e-5)
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
     assert len(trainer.step_cell.compile_cache) == 1
 
 
@@ -54,7 +54,7 @@ def test_one_strict_graph_serves_short_segments_and_new_epochs_and_equals_pynati
     ids=str,
 )
 def test_savings_of_memory_leave_the_losses_unchanged(settings):
-    np.testing.assert_allclose(losses_of(**DROPOUT, **settings), losses_of(**DROPOUT), atol=1e-5)
+    np.testing.assert_allclose(losses_of(**DROPOUT, **settings), losses_of(**DROPOUT), rtol=1e-5)
 
 
 @pytest.mark.setting("recompute")

@@ -57,7 +57,7 @@ class Validate(Callback):
         logger.info("%s\n%s", score_lines(heading), score_lines(result.conditions()))
         if not result.loss < (baseline := frequency_loss(self.corpus)):
             logger.warning(
-                "Validation is no better than symbol frequencies alone (%s). "
+                "Validation is no better than symbol frequencies alone (%s).\n"
                 "If that lasts, lower lr or raise warmup_step.",
                 " ".join(format_score(baseline, result.metric).split()),
             )

@@ -49,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
     status = _check({"all reduce": lambda: through_the_launcher(device, count)} if count > 1 else {})
     runtime = start(config)
     _show([("self-test on", runtime.describe())])
-    status |= _check(SelfTest(config, runtime).checks())
+    self_test = SelfTest(config, runtime)
+    status |= _check(self_test.checks())
+    _show([("a step", attempt("speed", lambda: (True, self_test.speed())).detail)])
     print("Some checks FAILED." if status else "All checks passed." + " The all-reduce was not tried." * (count == 1))
     return status
 

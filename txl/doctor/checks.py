@@ -1,8 +1,10 @@
 """A small model with every part that the presets use, run on the chosen device and judged in float64 on the host."""
 
 import tempfile
-from collections.abc import Callable
-from dataclasses import asdict
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,16 +19,20 @@ from txl.data.batches.feed import Feed
 from txl.inference.build import build_model
 from txl.inference.reader import token_losses
 from txl.model.basics import Product
-from txl.model.reference import reference_losses
+from txl.model.reference import reference_embeddings, reference_losses
 from txl.model.architecture import model_arguments
 from txl.runtime import Runtime
 from txl.storage import Checkpoint, write_checkpoint
+from txl.training.cost import step_flops
 from txl.training.trainer import Trainer
+from txl.training.update import Report
 
 Verdict = tuple[bool, str]
 
 WIDTHS = {"n_layer": 1, "n_head": 2, "d_head": 16, "d_model": 32, "d_inner": 64, "cutoffs": (16, 48), "div_val": 2}
 TRAINING = {"batch_size": 8, "tgt_len": 16, "mem_len": 16, "init_std": 0.1, "lr": 0.01, "clip": 0, "max_step": 1000}
+TIMED = {"n_layer": 2, "n_head": 8, "d_head": 64, "d_model": 512, "d_inner": 2048, "tgt_len": 512, "mem_len": 512}
+TIMED |= {"adaptive": False, "dropout": 0.1, "init_std": 0.02, "lr": 0.00025, "clip": 0.25}  # type: ignore[dict-item]
 FLOAT32_PRODUCT_ERROR = 1e-5  # float16 inputs give about 3e-4
 
 
@@ -41,15 +47,16 @@ class SelfTest:
         self.keywords = model_arguments(self.config, len(self.corpus.vocabulary))
 
     def checks(self) -> dict[str, Callable[[], Verdict]]:
-        """In the order to run them: the first of each pair of training checks needs untrained weights."""
-        training = [self.gradient, self.save_and_resume, self.dropout_steps, self.overflow]
+        """In the order to run them: the first of each three training checks needs untrained weights."""
+        training = [self.gradient, self.later_steps, self.save_and_resume]
+        training += [self.dropout_steps, self.fresh_masks, self.overflow]
         return {
             check.__name__.replace("_", " "): check for check in (self.matrix_product, self.token_losses, *training)
         }
 
     def matrix_product(self) -> Verdict:
         """Products that are coarser than txl believes would train without loss scaling."""
-        expected = self.runtime.half_products or self.config.fp16 or self.config.bf16
+        expected = self.runtime.half_products or self.config.fp16 or self.config.bf16 or self.config.tf32
         allowed = 1e-2 if expected else FLOAT32_PRODUCT_ERROR
         return self._product_error < allowed, f"relative error {self._product_error:.1e} (allowed {allowed:.0e})"
 
@@ -63,7 +70,8 @@ class SelfTest:
         """Adam's first moment holds the first gradient. Along it, the float64 loss must rise at its norm."""
         trainer = self._plain
         weights, tokens = _copied(trainer.model.weights.state()), _first_tokens(trainer)
-        _train(trainer, 1)
+        with _standing_still(trainer):
+            _train(trainer, 1)
         state = trainer.state()
         gradient = {
             name: state[f"optimizer.mean.{name}"].astype(np.float64) / (1 - self.config.beta1) for name in weights
@@ -76,6 +84,17 @@ class SelfTest:
 
         slope = (loss_at(1e-6) - loss_at(-1e-6)) / 2e-6
         return self._judge(abs(slope / norm - 1), "from float64's slope, relatively")
+
+    def later_steps(self) -> Verdict:
+        """With the weights held still, steps that attend to memory have the losses of one reading of the text."""
+        trainer, length = self._plain, self.config.tgt_len
+        first, weights, tokens = trainer.progress.step, trainer.model.weights.state(), _first_tokens(trainer, 3)
+        with _standing_still(trainer):
+            losses = _train(trainer, 3 - first)
+        expected = reference_losses(self.keywords, weights, tokens).reshape(len(tokens), 3, length).mean((0, 2))
+        remembered = reference_embeddings(self.keywords, weights, tokens[:, -length - 1 : -1])
+        errors = np.append(losses - expected[first:], trainer.state()["memory.0"] - remembered)
+        return self._judge(np.abs(errors).max(), "from float64's losses and memory at worst")
 
     def save_and_resume(self) -> Verdict:
         """Dropout is off, so any difference is the checkpoint's, or the order of the device's sums."""
@@ -107,6 +126,16 @@ class SelfTest:
         detail = f"loss {before:.4f} ({dropped:.4f} with dropout), and {after:.4f} after 40 steps"
         return 1e-5 < abs(dropped - before) < 0.5 and after < before - 0.5, detail
 
+    def fresh_masks(self) -> Verdict:
+        """With the same text and weights in three steps, only dropout's masks can change the loss."""
+        trainer, losses = self._dropping, []
+        with _standing_still(trainer):
+            for _ in range(3):
+                (first,), (own,) = trainer.feed.chunks(0), trainer.feed.chunks(trainer.progress.step)
+                chunk = first._replace(dropout_keys_B=own.dropout_keys_B, shared_key_1=own.shared_key_1)
+                losses.append(Report.of(trainer.step(*map(Tensor, chunk.columns()))).loss)
+        return np.diff(np.sort(losses)).min() > 1e-6, "losses " + ", ".join(f"{loss:.5f}" for loss in losses)
+
     def overflow(self) -> Verdict:
         """A step that overflows must change no weight and halve the loss scale, and the next must count again."""
         trainer = self._dropping
@@ -120,6 +149,19 @@ class SelfTest:
         facts = {"skipped": skipped, "weights kept": untouched, "scale halved": halved}
         facts["next step applied"] = trainer.progress.skips_in_a_row == 0
         return all(facts.values()), ", ".join(name if held else f"NOT {name}" for name, held in facts.items())
+
+    def speed(self) -> str:
+        """Of two of enwik8_base's layers: large enough to load a card, and quick to compile."""
+        streams, steps = (1, 3) if self.runtime.device == "CPU" else (22, 20)
+        config = load_config(self.config, **TIMED, batch_size=streams)
+        trainer = self._trainer(config)
+        _train(trainer, 2)
+        began = time.perf_counter()
+        trainer.fit(trainer.progress.step + steps, [])
+        trainer.read_reports()
+        seconds = (time.perf_counter() - began) / steps
+        rate = step_flops(config, trainer.model, self.corpus.counts) / seconds / 1e12
+        return f"{1000 * seconds:.1f} ms and {rate:.3g} TFLOP/s, for 2 layers of enwik8_base at batch_size {streams}"
 
     @cached_property
     def _product_error(self) -> float:
@@ -175,10 +217,20 @@ def _made_up_corpus(config: Config) -> Corpus:
         return open_corpus(load_config(config, dataset="text", datadir=str(Path(folder, "words.txt"))))
 
 
-def _first_tokens(trainer: Trainer) -> np.ndarray:
-    """Of the first step: each stream's input, and its last target."""
-    chunk = trainer.feed.chunks(0)[0]
-    return np.concatenate([chunk.tokens_BQ[:, :1], chunk.targets_BT], axis=1)
+def _first_tokens(trainer: Trainer, steps: int = 1) -> np.ndarray:
+    """Of the first steps: each stream's input, and its last target."""
+    chunks = [trainer.feed.chunks(step)[0] for step in range(steps)]
+    return np.concatenate([chunks[0].tokens_BQ[:, :1], *(chunk.targets_BT for chunk in chunks)], axis=1)
+
+
+@contextmanager
+def _standing_still(trainer: Trainer) -> Iterator[None]:
+    """The rate is an input of the step, so this compiles nothing."""
+    config, trainer.config = trainer.config, replace(trainer.config, lr=1e-30)
+    try:
+        yield
+    finally:
+        trainer.config = config
 
 
 def _copied(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

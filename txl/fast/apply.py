@@ -10,6 +10,7 @@ from mindspore import nn
 
 from txl.fast.cache import cache_fits
 from txl.fast.devices import CardDropout, SpelledOutLayerNorm
+from txl.fast.flash import FlashAttend
 from txl.fast.fused import KERNELS
 from txl.fast.fused_modern import MODERN_KERNELS
 from txl.fast.stock import Stock
@@ -26,6 +27,7 @@ class Backend:
     kernels: Path | None = None  # the built C++ kernels, on CPU
     dropout_seed: int | None = None  # set on cards
     recompute: bool = False
+    chip: str | None = None  # "GPU", or an Ascend's family
 
 
 def apply_backend(model: MemTransformerLM, backend: Backend) -> MemTransformerLM:
@@ -41,6 +43,8 @@ def apply_backend(model: MemTransformerLM, backend: Backend) -> MemTransformerLM
         _stand_in(stock, (*KERNELS, *MODERN_KERNELS), backend.kernels)
     if backend.dropout_seed is not None:
         _stand_in(stock, [CardDropout], backend.dropout_seed)
+    if backend.chip not in (None, "GPU", "ascend910") and precision != ms.float32 and _compiles():
+        _stand_in(stock, [FlashAttend])
     if ms.__version__.startswith("2.7") and not _compiles():
         _stand_in(stock, [SpelledOutLayerNorm])
     for layer in model.layers if backend.recompute else ():
@@ -74,6 +78,7 @@ def uses_cache(model: MemTransformerLM) -> bool:
 def paths_in_use(model: MemTransformerLM, compile_cache: bool) -> str:
     used = {
         "C++ kernels": backend_of(model).kernels,
+        "fused attention": any(isinstance(layer.attention.attend, FlashAttend) for layer in model.layers),
         "inference cache": uses_cache(model),
         "compile cache": compile_cache and not Stock(model).own_classes(),
     }

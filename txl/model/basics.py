@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import mindspore as ms
 from mindspore import Parameter, Tensor, nn, ops
 from mindspore.common.initializer import initializer
+from mindspore.nn.utils import no_init_parameters
 
 from txl.errors import InputError
 from txl.model.architecture import Architecture
@@ -32,7 +33,8 @@ def weight(*shape: int, role: Role = "weight") -> Parameter:
     """A trained Parameter. It gets its values, from the seed or from a checkpoint, once the model is whole."""
     if role not in get_args(Role):
         raise InputError(f"A weight's role is {role!r}. Choose one of: {', '.join(get_args(Role))}.")
-    parameter = Parameter(initializer("zeros", shape, ms.float32))
+    with no_init_parameters():  # so that a model too large for this machine can still be counted
+        parameter = Parameter(initializer("zeros", shape, ms.float32))
     parameter.role = role
     return parameter
 

@@ -22,6 +22,11 @@ def reference_log_probs(settings: Mapping[str, Any], state: Mapping[str, np.ndar
     return np.array([[model.log_probs(hidden) for hidden in model.read(row)] for row in tokens])
 
 
+def reference_embeddings(settings: Mapping[str, Any], state: Mapping[str, np.ndarray], tokens: np.ndarray) -> np.ndarray:
+    model = _Reference(settings, state)
+    return np.array([[model.embed(token) for token in row] for row in tokens])
+
+
 def reference_attention(settings: Mapping[str, Any], state: Mapping[str, np.ndarray], ids: np.ndarray) -> np.ndarray:
     """[layer, head, query, key] of one text."""
     model = _Reference(settings, state)

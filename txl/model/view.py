@@ -27,14 +27,18 @@ def distances(queries: int, keys: int) -> Tensor:
     return count_to(queries).reshape(-1, 1) + (keys - queries) - count_to(keys)
 
 
-def masked(scores_HBQK: Tensor, distance_QK: Tensor, view: View) -> Tensor:
-    """Hide the future, what precedes the text, and what is out of reach.
+def unseen(distance_QK: Tensor, view: View) -> Tensor:
+    """[B, Q, K]: true for the future, what precedes the text, and what is out of reach.
 
     Every row, padding too, sees itself: a softmax over nothing would give NaN, which a weight of 0 does not cancel.
     """
     earlier_BQ = view["history_B"].reshape(-1, 1) + count_to(distance_QK.shape[0])
     farthest_BQ = ops.maximum(ops.minimum(earlier_BQ, view["reach_1"] - 1), 0)
-    unseen_BQK = ops.logical_or(distance_QK > farthest_BQ.reshape(*farthest_BQ.shape, 1), distance_QK < 0)
+    return ops.logical_or(distance_QK > farthest_BQ.reshape(*farthest_BQ.shape, 1), distance_QK < 0)
+
+
+def masked(scores_HBQK: Tensor, distance_QK: Tensor, view: View) -> Tensor:
+    unseen_BQK = unseen(distance_QK, view)
     if scores_HBQK.dtype == ms.float16:  # a sum could overflow
         return ops.MaskedFill()(scores_HBQK, unseen_BQK, ops.cast(Tensor(MASKED_SCORE), ms.float16))
     return scores_HBQK + ops.cast(unseen_BQK, scores_HBQK.dtype) * MASKED_SCORE  # a sum has no backward pass

@@ -85,7 +85,7 @@ class Sweep:
 
     def run(self) -> int:
         """Train until all have ended or a signal comes, and return the sweep's exit status."""
-        with _stop_request() as stop:
+        with _stop_request(max(trial.config.stop_deadline for trial in self.trials)) as stop:
             try:
                 self._train(stop)
                 self._wind_down(stop)
@@ -130,7 +130,7 @@ class Sweep:
         while self.jobs:
             time.sleep(POLL_SECONDS)
             for job in self.jobs:
-                if stop.insistent or time.monotonic() > stop.since + job.trial.config.stop_deadline + GRACE_SECONDS:
+                if stop.insistent or time.monotonic() > stop.since + stop.deadline + GRACE_SECONDS:
                     job.kill()
             self._collect(stop)
 
@@ -178,10 +178,10 @@ def _shared_cores(seats: int) -> dict[str, str]:
 
 
 @contextmanager
-def _stop_request() -> Iterator[StopRequest]:
+def _stop_request(deadline: float) -> Iterator[StopRequest]:
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
     try:
-        yield StopRequest()
+        yield StopRequest(deadline)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
