@@ -9,9 +9,10 @@ d_head: 32
 d_inner: 384
 tie_weight: false
 init_std: 0.05
-ngrams: [2, 3, 4, 6]
-ngram_rows: 16384
-ngram_width: 16
+ngrams: [2, 3, 4, 5, 6, 8]
+ngram_rows: 32768
+ngram_width: 8
+ngram_dropout: 0.1
 
 batch_size: 32
 tgt_len: 64
@@ -19,10 +20,10 @@ mem_len: 64
 eval_tgt_len: 64
 
 optim: muon
-lr: 0.02
-weight_decay: 0.05
+lr: 0.014
+weight_decay: 0.1
 adam_lr: 0.003
-embedding_lr: 0.003
+embedding_lr: 0.006
 beta2: 0.95
 clip: 1
 scheduler: wsd

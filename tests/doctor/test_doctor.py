@@ -44,7 +44,7 @@ def scaled_gradient(patch):
 
 
 def stale_memory(patch):
-    patch.setattr("txl.training.step._either", lambda sound, new, old: old)
+    patch.setattr(Trainer, "_call", lambda _, cell, rate, memory, *rest: (cell(rate, memory, *rest)[0], memory))
 
 
 def fixed_masks(patch):

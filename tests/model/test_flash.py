@@ -25,10 +25,13 @@ def no_gradient_for_keys(q, k, v, unseen):
     return right(q, ops.stop_gradient(k), v, unseen)
 
 
-@pytest.mark.parametrize("operator", [right, inverted_mask, no_gradient_for_keys, flash.flash])
+@pytest.mark.parametrize(
+    "operator", [right, no_gradient_for_keys, flash.flash, pytest.param(inverted_mask, marks=pytest.mark.slow)]
+)
 def test_it_runs_only_after_matching_forward_and_backward(operator, monkeypatch, caplog):
     use_mode("graph")
     monkeypatch.setattr(flash, "flash", operator)
+    monkeypatch.setattr("txl.fast.apply.PREBUILT", ())
     flash.matches_on_this_card.cache_clear()
     plain, model = (txl.MemTransformerLM(state=random_state(SETTINGS), **SETTINGS) for _ in range(2))
     apply_backend(model, Backend(precision="float16", chip="ascend910b"))

@@ -6,7 +6,7 @@ import pytest
 import txl
 from tests.helpers import TINY, cached_losses, gradients_of_step, random_state, use_mode
 from txl.config import load_config
-from txl.fast.apply import Backend, apply_backend
+from txl.fast.apply import Backend, apply_backend, uses_cache
 from txl.model.basics import LayerNorm
 from txl.model.modern import RMSNorm, Rotary
 from txl.model.reference import reference_losses
@@ -43,6 +43,7 @@ def test_every_way_to_read_equals_the_float64_model(shape, library, kernels_run)
     np.testing.assert_allclose(txl.token_losses(model, tokens), expected, atol=1e-4)
     np.testing.assert_allclose(cached_losses(model, tokens), expected, atol=1e-4)
     np.testing.assert_allclose(txl.token_losses(apply_backend(model, Backend(kernels=library)), tokens), expected, atol=1e-4)
+    assert uses_cache(model)
     assert ({"Turn", "RelativeAttention", "Square", "RmsNorm"} <= kernels_run()) == (settings["block"] == "modern")
 
 

@@ -13,6 +13,7 @@ from txl.fast.devices import CardDropout, SpelledOutLayerNorm
 from txl.fast.flash import FlashAttend
 from txl.fast.fused import KERNELS
 from txl.fast.fused_modern import MODERN_KERNELS
+from txl.fast.lean import LEAN, PREBUILT, LeanMemory, all_stock
 from txl.fast.stock import Stock
 from txl.model.basics import Part
 from txl.model.transformer import MemTransformerLM
@@ -43,13 +44,20 @@ def apply_backend(model: MemTransformerLM, backend: Backend) -> MemTransformerLM
         _stand_in(stock, (*KERNELS, *MODERN_KERNELS), backend.kernels)
     if backend.dropout_seed is not None:
         _stand_in(stock, [CardDropout], backend.dropout_seed)
-    if backend.chip not in (None, "GPU", "ascend910") and precision != ms.float32 and _compiles():
-        _stand_in(stock, [FlashAttend])
+    if backend.chip not in (None, "ascend910") and _compiles():
+        _make_lean(stock, prebuilt=backend.chip != "GPU", half=precision != ms.float32)
     if ms.__version__.startswith("2.7") and not _compiles():
         _stand_in(stock, [SpelledOutLayerNorm])
     for layer in model.layers if backend.recompute else ():
         layer.recompute()
     return model
+
+
+def _make_lean(stock: Stock, prebuilt: bool, half: bool) -> None:
+    if prebuilt:
+        _stand_in(stock, [FlashAttend] * half + [*PREBUILT])
+    _stand_in(stock, LEAN, prebuilt)
+    _stand_in(stock, [LeanMemory], prebuilt, all_stock(stock) and not stock.model.layers[0].attention_sum.pre_lnorm)
 
 
 def _stand_in(stock: Stock, stand_ins: Iterable[Any], *arguments: object) -> None:

@@ -13,7 +13,7 @@ from txl.kernels.operators import LINE, PANEL, round_up
 from txl.model.attention import Attend, Attention, split_heads, split_keys_and_values
 from txl.model.basics import Linear
 from txl.model.memory import Memory
-from txl.model.modern import Rotary
+from txl.model.modern import ModernAttention, Rotary
 from txl.model.positions import Relative
 from txl.model.recurrence import Recurrence
 from txl.model.transformer import Layer, Residual
@@ -24,7 +24,8 @@ def cache_fits(stock: Stock) -> bool:
     """Whether a remembered row's key and value are known to depend on that row alone, and never to change."""
 
     def fits(layer: Layer) -> bool:
-        if not (stock.has(layer, Layer) and stock.has(layer.attention, Attention)):
+        attends = stock.has(layer.attention, Attention) or stock.has(layer.attention, ModernAttention)
+        if not (stock.has(layer, Layer) and attends):
             return False
         residual = layer.attention_sum
         return (

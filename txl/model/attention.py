@@ -21,6 +21,7 @@ class Attention(Part):
         self.output = Linear(heads, model)
 
     def construct(self, x_BQD: Tensor, memory_BMD: Tensor | None, view: View) -> Tensor:
+        x_BQD = ops.cast(x_BQD, self.precision)
         # Projecting memory apart from the segment spares the gradient with respect to it.
         kv_BM2F = None if memory_BMD is None else self.key_value(memory_BMD)
         return self.output(self.attend(self.query(x_BQD), kv_BM2F, self.key_value(x_BQD), view))

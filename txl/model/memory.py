@@ -1,5 +1,7 @@
 """The memory scheme: what a layer keeps of earlier segments (section 3.2)."""
 
+from typing import Any
+
 import numpy as np
 from mindspore import Tensor, ops
 
@@ -21,6 +23,7 @@ class Memory(Part):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
+        self.state_type: Any = None  # on the device; None: as `empty` gives it
 
     def empty(self, streams: int, span: Span) -> tuple[np.ndarray, ...]:
         return (np.zeros((streams, span.mem_len, self.architecture.d_model), np.float32),) if span.mem_len else ()

@@ -40,7 +40,10 @@ class Recurrence(Part):
         return Tensor(positions.table(np.minimum(np.arange(count)[::-1], positions.farthest(self.span.clamp_len))))
 
     def empty_memory(self, streams: int) -> State:
-        return tuple(Tensor(array) for layer in self.model.layers for array in layer.memory.empty(streams, self.span))
+        return self.on_device([array for layer in self.model.layers for array in layer.memory.empty(streams, self.span)])
+
+    def on_device(self, memory: list[np.ndarray]) -> State:
+        return tuple(Tensor(array, self.model.layers[0].memory.state_type) for array in memory)
 
     def view(self, position_B: Tensor, length_B: Tensor, keys_B: Tensor | None, shared_key_1: Tensor | None) -> View:
         history_B = self.model.layers[0].memory.filled(position_B - self.ext_len, self.mem_len)

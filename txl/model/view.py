@@ -38,7 +38,10 @@ def unseen(distance_QK: Tensor, view: View) -> Tensor:
 
 
 def masked(scores_HBQK: Tensor, distance_QK: Tensor, view: View) -> Tensor:
-    unseen_BQK = unseen(distance_QK, view)
+    return hide(scores_HBQK, unseen(distance_QK, view))
+
+
+def hide(scores_HBQK: Tensor, unseen_BQK: Tensor) -> Tensor:
     if scores_HBQK.dtype == ms.float16:  # a sum could overflow
         return ops.MaskedFill()(scores_HBQK, unseen_BQK, ops.cast(Tensor(MASKED_SCORE), ms.float16))
     return scores_HBQK + ops.cast(unseen_BQK, scores_HBQK.dtype) * MASKED_SCORE  # a sum has no backward pass

@@ -99,6 +99,12 @@ def allow_tf32(device: str) -> None:
         ms.device_context.ascend.op_precision.matmul_allow_hf32(True)
 
 
+def forget_failed_pass() -> None:
+    """After an error in a PyNative forward pass, MindSpore would take the next gradient for a second derivative."""
+    if ms.get_context("mode") == ms.PYNATIVE_MODE:
+        ms.common.api._pynative_executor.clear_res()
+
+
 def set_deterministic() -> None:
     if hasattr(ms, "set_deterministic"):
         ms.set_deterministic(True)

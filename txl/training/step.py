@@ -100,6 +100,7 @@ class Backward(EntryCell):
         self.weights = ParameterTuple(piece.parameter for piece in model.weights.pieces)
         self.differentiate = ms.grad(self.loss, None, self.weights, has_aux=True)
         self.overflow_flag = OverflowFlag(runtime) if runtime.flags_overflow else None
+        self.survives_overflow = loss_scale.tolerates_overflow
 
     def construct(
         self, memory: State, tokens_BQ: Tensor, *rest: Tensor
@@ -108,15 +109,10 @@ class Backward(EntryCell):
             tokens_BQ = self.overflow_flag.clear_before(tokens_BQ)
         gradients, (loss, measures, next_memory) = self.differentiate(memory, (tokens_BQ, *rest))
         overflows = ops.zeros_like(loss) if self.overflow_flag is None else self.overflow_flag(gradients)
-        # Every row feeds the loss, padding too, so a finite loss vouches for the new memory.
-        sound = ops.isfinite(loss)
-        return (
-            gradients,
-            loss,
-            overflows,
-            measures,
-            tuple([_either(sound, next_memory[n], memory[n]) for n in range(len(memory))]),
-        )
+        if self.survives_overflow:  # every row feeds the loss, padding too, so a finite loss vouches for the new memory
+            sound = ops.isfinite(loss)
+            next_memory = tuple([_either(sound, next_memory[n], memory[n]) for n in range(len(memory))])
+        return gradients, loss, overflows, measures, next_memory
 
 
 def _either(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from txl.fast.apply import backend_of
 from txl.fast.stock import Stock
 from txl.model.memory import State
 from txl.model.transformer import MemTransformerLM
-from txl.runtime import Runtime, cached_graph, pulse
+from txl.runtime import Runtime, cached_graph, compat, pulse
 from txl.training.schedule import learning_rate
 from txl.training.step import Add, TrainStep
 from txl.training.update import Report
@@ -41,7 +41,7 @@ class Trainer:
         self.tokens = 0  # trained on since this process began, over all ranks
         self.compile_seconds, self._began = 0.0, time.monotonic()
         self._compiled: set[tuple[object, ...]] = set()
-        self._add = Add()
+        self._add, self._recurrence = Add(), self.step_cell.backward.loss.recurrence
         self._stream_numbers = feed.stream_numbers[self.ranks.rank]
         self._memories = self._empty_memories()
         self._unread: list[Tensor] = []
@@ -51,7 +51,11 @@ class Trainer:
         """Train until `last_step`, or until a callback asks to stop."""
         dataset = self.feed.dataset(range(self.progress.step, last_step), self.ranks.rank)
         # Sink mode would hide steps from the callbacks, and a step's input is only a few kilobytes.
-        ms.Model(_Network(self)).train(1, dataset, [_CountSteps(self.progress), *callbacks], dataset_sink_mode=False)
+        try:
+            ms.Model(_Network(self)).train(1, dataset, [_CountSteps(self.progress), *callbacks], dataset_sink_mode=False)
+        except Exception:
+            compat.forget_failed_pass()
+            raise
 
     def step(self, *columns: Tensor) -> Tensor:
         """One update from one row of the dataset. It does not wait for the device."""
@@ -102,7 +106,7 @@ class Trainer:
         return cached_graph(repr((self.model.architecture, backend_of(self.model), shapes)))
 
     def _empty_memories(self) -> list[State]:
-        return [self.step_cell.backward.loss.recurrence.empty_memory(len(rows)) for rows in self._stream_numbers]
+        return [self._recurrence.empty_memory(len(rows)) for rows in self._stream_numbers]
 
     def so_far(self) -> dict[str, Any]:
         """How far the run has come, over all its starts."""
@@ -134,7 +138,7 @@ class Trainer:
         state = self.step_cell.update.state(copy=copy)
         numbers = self.feed.stream_numbers.ravel()
         for n in range(len(self._memories[0])):
-            rows = self.ranks.gather(np.concatenate([memory[n].asnumpy() for memory in self._memories]))
+            rows = self.ranks.gather(np.concatenate([_as_stored(memory[n]) for memory in self._memories]))
             by_number = np.argsort(numbers)[-self.config.batch_size :]  # the spare rows, -1, sort first
             state[f"memory.{n}"] = rows.reshape(len(numbers), *rows.shape[2:])[by_number]
         return state
@@ -144,7 +148,9 @@ class Trainer:
         self.step_cell.update.restore(state)
         tensors = range(len(self._memories[0]))
         # A spare row gets the last stream's memory, which does no harm: it has no targets.
-        self._memories = [tuple(Tensor(state[f"memory.{n}"][rows]) for n in tensors) for rows in self._stream_numbers]
+        self._memories = [
+            self._recurrence.on_device([state[f"memory.{n}"][rows] for n in tensors]) for rows in self._stream_numbers
+        ]
 
 
 def _check_own_model(model: MemTransformerLM, runtime: Runtime) -> None:
@@ -158,6 +164,10 @@ def _check_own_model(model: MemTransformerLM, runtime: Runtime) -> None:
         for piece, by_rank in zip(model.weights.pieces, runtime.ranks.gather(sums).T, strict=True):
             if len(set(by_rank.tolist())) > 1 and not piece.name.startswith(("word_emb.", "crit.")):
                 raise InputError(f"{piece.name} starts differently on each rank. Draw it from architecture.seed.")
+
+
+def _as_stored(state: Tensor) -> np.ndarray:
+    return (state.float() if state.dtype in (ms.float16, ms.bfloat16) else state).asnumpy()
 
 
 def _variable(tensors: Sequence[Tensor] | None) -> tuple[Tensor, ...]:
