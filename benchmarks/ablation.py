@@ -37,7 +37,9 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     corpus = {"dataset": "enwik8", "datadir": str(args.enwik8.resolve()), "eval_interval": 10**6}
     variants = [own | corpus for own in VARIANTS.values()]
-    speeds = [tokens_per_second(args.out / f"speed_{n}", own, 80) for n, own in enumerate(variants) if "model" not in own]
+    speeds = [
+        tokens_per_second(args.out / f"speed_{n}", own, 80) for n, own in enumerate(variants) if "model" not in own
+    ]
     speeds += [speeds[1]] * (len(variants) - len(speeds))
     steps = [round(args.steps * speed / speeds[0]) for speed in speeds]
 

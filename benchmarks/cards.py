@@ -1,6 +1,7 @@
 """Count what a training step asks of a card, over the stand-in drivers of tests/cards. It prints Markdown.
 
 With no preset it measures enwik8_base in three precisions, and exits with 1 if one is over its limits.
+The estimate is that of `txl train --dry_run`.
 The figures are counts and MindSpore's own account of memory, so a busy machine does not change them.
 
 examples:
@@ -21,7 +22,7 @@ from txl.errors import TxlError
 
 # The device, its settings, and the most launches and GiB.
 LIMITS = [("GPU", {}, 1350, 10), ("GPU", {"fp16": "true"}, 1600, 6), ("Ascend", {"bf16": "true"}, 1600, 6)]
-COLUMNS = ["launches", "aclop calls", "uploads", "waits", "peak GiB"]
+COLUMNS = ["launches", "aclop calls", "uploads", "waits", "peak GiB", "its estimate"]
 RANK_COLUMNS = ["collectives", "MiB put into them", "products after the first all-reduce"]
 
 
@@ -69,7 +70,7 @@ def check_limits() -> int:
 def figures(step: Step, ranks: int = 1) -> list[str]:
     trace = step.trace
     cells = [f"{len(calls):,}" for calls in (trace.launches, trace.aclop_calls, trace.uploads, trace.waits)]
-    cells.append(f"{step.peak_gib:.2f}")
+    cells += [f"{step.peak_gib:.2f}", f"{step.estimate_gib:.2f}"]
     if ranks > 1:
         traffic = f"{trace.collective_bytes / 2**20:,.2f}"
         cells += [str(len(trace.collectives)), traffic, str(trace.products_after_first_all_reduce)]

@@ -24,7 +24,10 @@ def random_state(settings, seed=0):
     shapes = stock_shapes(Architecture(**settings))
     if settings.get("block") == "modern" or settings.get("ngrams"):
         shapes = txl.MemTransformerLM.outline(**settings).weights.shapes
-    return {name: rng.normal(name.endswith(("norm.weight", "gain")), 0.3, shape).astype("f") for name, shape in shapes.items()}
+    return {
+        name: rng.normal(name.endswith(("norm.weight", "gain")), 0.3, shape).astype("f")
+        for name, shape in shapes.items()
+    }
 
 
 def cached_losses(model, tokens):

@@ -32,7 +32,9 @@ class HarnessModel(LM):
         super().__init__()
         for name in ("device", "max_batch_size"):  # the harness passes its own defaults
             settings.pop(name, None)
-        self.model = txl.load(ckpt_path, batch_size=None if str(batch_size).startswith("auto") else batch_size, **settings)
+        self.model = txl.load(
+            ckpt_path, batch_size=None if str(batch_size).startswith("auto") else batch_size, **settings
+        )
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         found = self.model.score_continuations([request.args for request in requests])

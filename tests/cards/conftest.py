@@ -7,7 +7,6 @@ import pytest
 from tests.cards.build import why_unavailable
 from tests.cards.standin import card_variables
 from tests.cards.trace import Trace
-from tests.conftest import ROOT
 from tests.launch.jobs import MARK, Jobs
 
 

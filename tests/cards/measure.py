@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -21,7 +23,7 @@ from txl.config import load_config
 from txl.config.stored import config_to_dict
 from txl.data import resolve_clusters, standard_size
 from txl.errors import TxlError
-from txl.runtime import start
+from txl.runtime import quiet_framework, start
 
 WARM_STEPS, STEPS = 3, 3
 MARK = "# end of a step"
@@ -33,6 +35,7 @@ class Step:
     trace: Trace
     peak_gib: float
     whole_run: Trace
+    estimate_gib: float  # by `txl train --dry_run`
 
 
 def measure_step(device, preset, settings, ranks=1, gib=1024):
@@ -56,7 +59,15 @@ def measure_step(device, preset, settings, ranks=1, gib=1024):
         steps = [Trace(whole[begin + 1 : end - WAITS_OF_A_MARK]) for begin, end in pairwise(ends[-STEPS - 1 :])]
         # Twice a second a step also looks for a request to stop. The shortest is one that does not.
         steady = min(steps, key=lambda step: len(step.lines))
-        return Step(steady, float((folder / "peak").read_text()), Trace(whole))
+        return Step(steady, float((folder / "peak").read_text()), Trace(whole), _estimate(config, ranks))
+
+
+def _estimate(config, ranks):
+    quiet_framework()
+    from txl.training.plan import dry_run
+
+    with mock.patch.dict(os.environ, RANK_SIZE=str(ranks)):
+        return float(re.search(r"#peak memory = (\S+)", dry_run(config))[1])
 
 
 def _with_made_up_corpus(config, folder):

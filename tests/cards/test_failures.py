@@ -59,6 +59,7 @@ def test_training_that_does_not_fit_gets_advice(machine_with, device):
     settings = write_settings(machine.folder, mem_len=20_000, d_model=512, n_head=64, d_head=512)
     err = machine.run(ROOT / "train.py", "--config", settings, "--max_device_memory=2GB", status=1)
     assert f"error: The {device} card ran out of memory" in err and "Traceback" not in err
+    assert "This run needs about" in err and "batch_chunk" in err
 
 
 @pytest.mark.slow

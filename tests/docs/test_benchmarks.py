@@ -21,7 +21,8 @@ def output(script, *arguments):
 
 
 def test_the_manual_has_the_present_cost_estimates():
-    assert output("cost.py") in (ROOT / "docs/evidence.md").read_text("utf-8")
+    for table, page in zip(output("cost.py").split("\n\n"), ("evidence", "cards"), strict=True):
+        assert table in (ROOT / f"docs/{page}.md").read_text("utf-8")
 
 
 def test_the_compressors_get_the_bytes_that_a_model_is_scored_on(tmp_path):

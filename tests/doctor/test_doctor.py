@@ -24,7 +24,9 @@ def test_a_sound_machine_passes_and_no_secret_is_shown(capsys, monkeypatch):
     status = main(["doctor", "--device_target", "CPU", "--ranks", "1"])
     out = capsys.readouterr().out
     assert (status, passed(out)) == (0, CHECKS), out
-    assert all(part in out for part in ("mindspore 2.", "ASCEND_HOME_PATH=/cann", "bit for bit", "TFLOP/s", "was not tried"))
+    assert all(
+        part in out for part in ("mindspore 2.", "ASCEND_HOME_PATH=/cann", "bit for bit", "TFLOP/s", "was not tried")
+    )
     assert "hunter2" not in out
 
 

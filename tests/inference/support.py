@@ -11,8 +11,8 @@ from txl.cli.main import main
 from txl.config import load_config
 from txl.data import open_corpus
 from txl.data.batches.streams import scoring_streams
-from txl.model.reference import reference_log_probs
 from txl.model.architecture import model_arguments
+from txl.model.reference import reference_log_probs
 from txl.storage import open_checkpoint, write_checkpoint
 
 ADAPTIVE = {"cutoffs": (3, 7), "div_val": 2}

@@ -20,7 +20,11 @@ def test_a_continuation_gets_the_references_loss_whatever_shares_its_batch(adapt
     likeliest = model.generate("abcd", 3, greedy=True)
     pairs = [("abcd", likeliest), ("ab" * 9, "cdd"), ("", "abc"), ("ab", ""), ("a", "b")]
     for (context, ending), found in zip(pairs, model.score_continuations(pairs), strict=True):
-        ids = model.vocabulary.encode(context + ending) if context else [model.vocabulary.line_start, *model.vocabulary.encode(ending)]
+        ids = (
+            model.vocabulary.encode(context + ending)
+            if context
+            else [model.vocabulary.line_start, *model.vocabulary.encode(ending)]
+        )
         scored = range(len(ids) - len(ending), len(ids))
         log_probs = true_log_probs(model, ids)
         assert found.loss == pytest.approx(-sum(log_probs[n - 1, ids[n]] for n in scored), abs=1e-4)

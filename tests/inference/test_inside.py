@@ -36,7 +36,10 @@ def test_attention_equals_the_float64_references(tmp_path, settings):
 
 def test_all_layers_run_from_the_embedding_to_what_the_softmax_reads(tmp_path):
     model = txl.load(save(tmp_path, n_layer=2))
-    states, table = model.hidden_states(TEXT, all_layers=True), model.network.weights.state()["word_emb.emb_layers.0.weight"]
+    states, table = (
+        model.hidden_states(TEXT, all_layers=True),
+        model.network.weights.state()["word_emb.emb_layers.0.weight"],
+    )
     assert states.shape == (3, len(TEXT), 8)
     np.testing.assert_allclose(states[0], table[model.vocabulary.encode(TEXT)] * 8**0.5, atol=1e-6)
     np.testing.assert_allclose(states[2], model.hidden_states(TEXT), atol=1e-5)

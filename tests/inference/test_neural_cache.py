@@ -13,7 +13,9 @@ def defined_losses(model, ids):
     for t in range(1, len(losses)):
         earlier = np.arange(max(0, t - 7), t)
         weights = np.exp(0.4 * hidden[earlier] @ hidden[t])
-        losses[t] = -np.log(0.7 * np.exp(-losses[t]) + 0.3 * weights[ids[earlier + 1] == ids[t + 1]].sum() / weights.sum())
+        losses[t] = -np.log(
+            0.7 * np.exp(-losses[t]) + 0.3 * weights[ids[earlier + 1] == ids[t + 1]].sum() / weights.sum()
+        )
     return losses
 
 
@@ -86,7 +88,13 @@ def test_validation_alone_chooses_the_constants_and_every_score_names_the_cache(
 
 
 @pytest.mark.parametrize(
-    "flags", ["--neural_cache=0", "--neural_cache_theta=1", "--neural_cache=5 --neural_cache_lambda=1", f"--neural_cache={10**13}"]
+    "flags",
+    [
+        "--neural_cache=0",
+        "--neural_cache_theta=1",
+        "--neural_cache=5 --neural_cache_lambda=1",
+        f"--neural_cache={10**13}",
+    ],
 )
 def test_bad_options_are_refused_by_name(checkpoint, command, flags):
     assert flags.split()[-1].partition("=")[0][2:] in command.refusal("eval", checkpoint, *flags.split())

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from txl.fast.apply import Backend, apply_backend
 
 import txl
 from tests.helpers import TINY, make_trainer, random_state, take_step, use_mode
+from txl.fast.apply import Backend, apply_backend
 
 SHAPES = {
     "d_head 41": {"d_head": 41, "tgt_len": 50, "mem_len": 70},
@@ -35,7 +35,9 @@ def test_the_cache_gives_the_same_losses(library, kernels_run, shape, mode):
     ]
     native, graph = (txl.token_losses(model, tokens) for model in models)
     np.testing.assert_allclose(native, graph, atol=2e-5, rtol=0)
-    own = {"Turn", "RelativeAttention", "Square"} if "block" in settings else {"FillCache", "CachedAttention", "Activate"}
+    own = (
+        {"Turn", "RelativeAttention", "Square"} if "block" in settings else {"FillCache", "CachedAttention", "Activate"}
+    )
     assert own | {"MatMulTransposeB", "CrossEntropy"} <= kernels_run()
 
 

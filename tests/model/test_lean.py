@@ -10,7 +10,10 @@ from txl.model.weights import walk
 from txl.runtime import Runtime
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [pytest.param({}, 1e-5, marks=pytest.mark.slow), ({"fp16": True, "static_loss_scale": 8}, 0.02)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [pytest.param({}, 1e-5, marks=pytest.mark.slow), ({"fp16": True, "static_loss_scale": 8}, 0.02)],
+)
 def test_they_give_the_plain_parts_loss_and_gradients(monkeypatch, precision, tolerance):
     settings = {**TINY, "n_token": 11, "n_layer": 2, "same_length": True}
     state, tokens = random_state(settings), np.random.default_rng(0).integers(11, size=(3, 17))

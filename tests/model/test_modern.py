@@ -42,7 +42,9 @@ def test_every_way_to_read_equals_the_float64_model(shape, library, kernels_run)
 
     np.testing.assert_allclose(txl.token_losses(model, tokens), expected, atol=1e-4)
     np.testing.assert_allclose(cached_losses(model, tokens), expected, atol=1e-4)
-    np.testing.assert_allclose(txl.token_losses(apply_backend(model, Backend(kernels=library)), tokens), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        txl.token_losses(apply_backend(model, Backend(kernels=library)), tokens), expected, atol=1e-4
+    )
     assert uses_cache(model)
     assert ({"Turn", "RelativeAttention", "Square", "RmsNorm"} <= kernels_run()) == (settings["block"] == "modern")
 

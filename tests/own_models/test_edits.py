@@ -83,7 +83,9 @@ def test_an_edit_takes_effect_in_training_validation_and_evaluation(checkout, pa
     for fast, plain, stock in zip(*(losses(checkout / run) for run in ("fast", "plain", "stock")), strict=True):
         np.testing.assert_allclose(fast, plain, atol=2e-5)
         assert np.abs(np.subtract(fast, stock)).max() > 2e-4
-    assert json.loads(done.stdout.splitlines()[-1]) == pytest.approx(column(checkout / "fast", event="test")[0], abs=1e-5)
+    assert json.loads(done.stdout.splitlines()[-1]) == pytest.approx(
+        column(checkout / "fast", event="test")[0], abs=1e-5
+    )
     assert done.stdout.count(f"run as written: {part}.") == 1
     assert "Fast paths: C++ kernels" in done.stdout
     assert (checkout / "fast/provenance/start-0001/model" / name).read_text() == source

@@ -100,7 +100,15 @@ def write_recall_task(folder):
 
 def test_only_the_compressive_model_recalls_a_cue_beyond_plain_memory(tmp_path):
     text = write_recall_task(tmp_path / "corpus")
-    sizes = {"d_model": 32, "d_head": 16, "d_inner": 32, "tgt_len": 4, "mem_len": 4, "eval_tgt_len": 4, "batch_size": 32}
+    sizes = {
+        "d_model": 32,
+        "d_head": 16,
+        "d_inner": 32,
+        "tgt_len": 4,
+        "mem_len": 4,
+        "eval_tgt_len": 4,
+        "batch_size": 32,
+    }
     sizes |= {"max_step": 600, "log_interval": 600, "mode": "graph", "init_std": 0.1}
     accuracy = {}
     for name, own in {"stock": {}, "compressive": {"model": COMPRESSIVE, "compressed_len": 6}}.items():

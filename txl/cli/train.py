@@ -24,7 +24,9 @@ from txl.config.schema import GROUPS, SETTINGS
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s [--config NAME_OR_FILE] [--dry_run] [--KEY VALUE ...]"
     add_config_flag(parser, f"a YAML file, or a preset: {', '.join(presets())}")
-    parser.add_argument("--dry_run", action="store_true", help="print the settings and the parameter count, and stop")
+    parser.add_argument(
+        "--dry_run", action="store_true", help="print the settings and what the run would need, and stop"
+    )
     for group in GROUPS:
         add_settings(parser.add_argument_group(group.__doc__), (field.name for field in fields(group)), defaults=True)
     add_foreign_flags(parser, TRAIN_FLAGS)

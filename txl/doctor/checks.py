@@ -18,9 +18,9 @@ from txl.data import Corpus, open_corpus, resolve_clusters
 from txl.data.batches.feed import Feed
 from txl.inference.build import build_model
 from txl.inference.reader import token_losses
+from txl.model.architecture import model_arguments
 from txl.model.basics import Product
 from txl.model.reference import reference_embeddings, reference_losses
-from txl.model.architecture import model_arguments
 from txl.runtime import Runtime
 from txl.storage import Checkpoint, write_checkpoint
 from txl.training.cost import step_flops

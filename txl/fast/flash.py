@@ -46,7 +46,9 @@ class FlashAttend(Attend):
 
 
 def flash(q_BHQE: Tensor, k_BHKE: Tensor, v_BHKE: Tensor, unseen_B1QK: Tensor) -> Tensor:
-    return ops.flash_attention_score(q_BHQE, k_BHKE, v_BHKE, q_BHQE.shape[1], attn_mask=unseen_B1QK, input_layout="BNSD")
+    return ops.flash_attention_score(
+        q_BHQE, k_BHKE, v_BHKE, q_BHQE.shape[1], attn_mask=unseen_B1QK, input_layout="BNSD"
+    )
 
 
 @functools.cache
@@ -54,7 +56,9 @@ def matches_on_this_card(architecture: Architecture, precision: Any) -> bool:
     """Forward and backward, at the model's own lengths, for one stream with a full memory and one with half."""
     try:
         plain, fused = (_trial(kind, architecture, precision) for kind in (Attend, FlashAttend))
-        errors = [np.linalg.norm(ours - theirs) / np.linalg.norm(ours) for ours, theirs in zip(plain, fused, strict=True)]
+        errors = [
+            np.linalg.norm(ours - theirs) / np.linalg.norm(ours) for ours, theirs in zip(plain, fused, strict=True)
+        ]
         if np.max(errors) < TOLERANCE and all(np.ptp(ours) > 0 for ours in plain):
             return True
         cause = "did not match the plain model's results"

@@ -53,7 +53,9 @@ class LeanDropout(CardDropout):
     @staticmethod
     def fits(cell: CardDropout, stock: Stock) -> bool:
         backend = stock.model.backend
-        return backend.chip == "GPU" and not backend.recompute and (cell.precision == ms.float32 or cell.stream_axis == 1)
+        return (
+            backend.chip == "GPU" and not backend.recompute and (cell.precision == ms.float32 or cell.stream_axis == 1)
+        )
 
     def prepare(self, prebuilt: bool) -> None:
         self.with_mask = _WithByteMask(self)
@@ -122,13 +124,17 @@ class LeanSinusoidRelative(SinusoidRelative):
 
     def begin_pass(self, table_P: Tensor, view: View) -> Any:
         shape = (self.content_bias.shape[0], 1, 1, -1)
-        biases = [ops.cast(scaled(bias.reshape(shape)), self.precision) for bias in (self.content_bias, self.position_bias)]
+        biases = [
+            ops.cast(scaled(bias.reshape(shape)), self.precision) for bias in (self.content_bias, self.position_bias)
+        ]
         return self.dropout(table_P, view), biases[0], biases[1]
 
     def construct(self, q_HBQE: Tensor, k_HBKE: Tensor, view: View) -> Tensor:
         (table_P, u_H11E, v_H11E), q_HBQE = view["positions_P"], scaled(q_HBQE)
         heads, width = self.content_bias.shape
-        r_HEP = self.dot(self.project.weight, table_P).reshape(heads, width, -1)  # this way round, it needs no transpose
+        r_HEP = self.dot(self.project.weight, table_P).reshape(
+            heads, width, -1
+        )  # this way round, it needs no transpose
         by_distance_HNP = self.product((q_HBQE + v_H11E).reshape(heads, -1, width), r_HEP)
         return self.dot(q_HBQE + u_H11E, k_HBKE) + self.shift(by_distance_HNP.reshape(*q_HBQE.shape[:3], -1))
 

@@ -117,7 +117,9 @@ class LanguageModel:
                     mix, valid = Mixer(cache), self.corpora.split("valid", given)
                     result = evaluator.evaluate(valid, "valid", max_eval_steps, mix=mix)
                     self._trials[trial] = mix.cache, result
-                    logger.info("Validation chooses the cache's theta %g and lambda %g.", mix.cache.theta, mix.cache.weight)
+                    logger.info(
+                        "Validation chooses the cache's theta %g and lambda %g.", mix.cache.theta, mix.cache.weight
+                    )
                 cache, result = self._trials[trial]
                 if split == "valid" and table is None:
                     return replace(result, **(dynamic.facts() if dynamic else {}))

@@ -85,7 +85,9 @@ class Mixer:
         row, column = np.unravel_index(np.argmin(self.totals), self.totals.shape)
         theta, weight = float(self.thetas[row]), float(self.lambdas[column])
         if weight and len(self.thetas) > 1 and row in (0, len(self.thetas) - 1):
-            logger.warning("neural_cache_theta %g is at the end of the range tried. One beyond it may do better.", theta)
+            logger.warning(
+                "neural_cache_theta %g is at the end of the range tried. One beyond it may do better.", theta
+            )
         return NeuralCache(pairs=self.cache.pairs, theta=theta, weight=weight), self.totals[row, column] / self.tokens
 
 

@@ -66,7 +66,9 @@ def build(flags: Sequence[str] = ("-march=native",)) -> Path:
         if not any(flag.startswith("-fsanitize") for flag in flags):  # those load only into a prepared process
             load(library)
     except (OSError, TxlError) as error:
-        raise BuildError(f"the kernels cannot be stored or loaded ({error.__cause__ or error}). {CACHE_REMEDY}") from error
+        raise BuildError(
+            f"the kernels cannot be stored or loaded ({error.__cause__ or error}). {CACHE_REMEDY}"
+        ) from error
     return library
 
 

@@ -55,7 +55,9 @@ class ModelFiles:
                 copy = self._copies / path.relative_to(home)
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 write_file(copy, content)
-        log.warning("%s has changed since the first start. The restart runs it as it was, from %s.", changed[0], self._copies)
+        log.warning(
+            "%s has changed since the first start. The restart runs it as it was, from %s.", changed[0], self._copies
+        )
         return f"{self._copies / self._file.name}:{self._class}"
 
 

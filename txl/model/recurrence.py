@@ -40,7 +40,9 @@ class Recurrence(Part):
         return Tensor(positions.table(np.minimum(np.arange(count)[::-1], positions.farthest(self.span.clamp_len))))
 
     def empty_memory(self, streams: int) -> State:
-        return self.on_device([array for layer in self.model.layers for array in layer.memory.empty(streams, self.span)])
+        return self.on_device(
+            [array for layer in self.model.layers for array in layer.memory.empty(streams, self.span)]
+        )
 
     def on_device(self, memory: list[np.ndarray]) -> State:
         return tuple(Tensor(array, self.model.layers[0].memory.state_type) for array in memory)

@@ -22,7 +22,9 @@ def reference_log_probs(settings: Mapping[str, Any], state: Mapping[str, np.ndar
     return np.array([[model.log_probs(hidden) for hidden in model.read(row)] for row in tokens])
 
 
-def reference_embeddings(settings: Mapping[str, Any], state: Mapping[str, np.ndarray], tokens: np.ndarray) -> np.ndarray:
+def reference_embeddings(
+    settings: Mapping[str, Any], state: Mapping[str, np.ndarray], tokens: np.ndarray
+) -> np.ndarray:
     model = _Reference(settings, state)
     return np.array([[model.embed(token) for token in row] for row in tokens])
 
@@ -97,7 +99,9 @@ class _Reference:
         w = self.w
         if self.modern:  # each pair as a complex number
             query = self.rms(query) * w[f"layers.{layer}.attention.attend.positions.gain"]
-            query, key = (real + 1j * imaginary for real, imaginary in (np.hsplit(x, 2) for x in (query, self.rms(key))))
+            query, key = (
+                real + 1j * imaginary for real, imaginary in (np.hsplit(x, 2) for x in (query, self.rms(key)))
+            )
             pairs = key.shape[1]
             return (query * key.conj() * np.exp(1j * distance / 10000 ** (np.arange(pairs) / pairs))).real.sum(1)
         if self.attn_type >= 2:

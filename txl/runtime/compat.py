@@ -47,6 +47,10 @@ def ascend_family() -> str:
     return str(MSContext.get_instance().get_ascend_soc_version())
 
 
+def card_gib() -> float:
+    return float(ms.hal.get_device_properties(ms.get_context("device_id")).total_memory / 2**30)
+
+
 def gpu_name() -> str:
     return str(ms.hal.get_device_name(ms.get_context("device_id")))
 

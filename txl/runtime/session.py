@@ -7,7 +7,6 @@ import re
 import signal
 from dataclasses import dataclass, field, replace
 
-from txl.config.footprint import machine_bytes
 from txl.config.schema import Config
 from txl.errors import InputError, TxlError
 from txl.runtime.cuda import prefer_nccl_wheel
@@ -44,12 +43,6 @@ class Runtime:
     precision_mode: str | None = None
     jit_level: str | None = None
     ranks: Ranks = field(default_factory=Ranks)
-
-    def memory_gib(self) -> float:
-        """What this process may take of its device."""
-        import mindspore as ms
-
-        return (machine_bytes() if self.device == "CPU" else ms.runtime.memory_stats()["total_reserved_memory"]) / 2**30
 
     def describe(self) -> str:
         parts = [f"{self.device} ({self.chip})", f"{self.ranks.size} rank{'s' * (self.ranks.size > 1)}"]
@@ -130,12 +123,18 @@ def check_settings(config: Config, device: str, chip: str | None, ranks: int) ->
             f"device_id names one card, but there are {ranks} ranks."
             " Choose their cards with ASCEND_RT_VISIBLE_DEVICES or CUDA_VISIBLE_DEVICES."
         )
-    size = config.max_device_memory
-    if size and not (re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?GB", size) and float(size[:-2]) > 0):
-        raise InputError(f"max_device_memory is {size!r}. Write it like 30GB or 7.5GB.")
+    if config.max_device_memory:
+        device_gib(config.max_device_memory)
     if config.mode == "pynative" and (config.compile_cache or config.jit_level):
         name = "compile_cache" if config.compile_cache else "jit_level"
         raise InputError(f"{name} is about compiled graphs, and mode pynative has none. Drop one of the two.")
+
+
+def device_gib(size: str) -> float:
+    """The value of max_device_memory. MindSpore's GB is a GiB."""
+    if not (re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?GB", size) and float(size[:-2]) > 0):
+        raise InputError(f"max_device_memory is {size!r}. Write it like 30GB or 7.5GB.")
+    return float(size[:-2])
 
 
 def _forces_o2(device: str) -> bool:

@@ -206,7 +206,9 @@ def bundles_of(
                 optimizer = fastest(rule, config, decay, runtime, kernels)
                 if isinstance(optimizer, Lamb) and (is_shard or sharded):
                     optimizer.sum_over_ranks = AllSum(runtime)
-                yield kind(optimizer, pieces, batch, rate_share, runtime if sharded else replace(runtime, ranks=Ranks()))
+                yield kind(
+                    optimizer, pieces, batch, rate_share, runtime if sharded else replace(runtime, ranks=Ranks())
+                )
 
 
 def _treatment(piece: Piece, rule: type[Optimizer], config: Config) -> tuple[type[Optimizer], float, float]:

@@ -19,12 +19,13 @@ from txl.callbacks.save import Save
 from txl.callbacks.stop import Alarm, Stop
 from txl.callbacks.validate import Validate
 from txl.config import Config, redact, validation_span
-from txl.config.footprint import check_training_fits
+from txl.config.footprint import check_training_fits, machine_bytes
 from txl.data.batches.feed import Feed
 from txl.errors import SAVED_BUT_UNFINISHED
 from txl.inference.build import build_model, report_changed_source
 from txl.inference.evaluate import AbandonedError, Evaluation, Evaluator, score_lines
-from txl.runtime import Runtime, device_errors, serve_if_scheduler, start
+from txl.runtime import Runtime, compat, device_errors, serve_if_scheduler, start
+from txl.runtime.session import device_gib
 from txl.source import package_digest
 from txl.storage import Run, open_run, stage_data
 from txl.training.memory import Sizes, advice_after_running_out
@@ -180,9 +181,10 @@ def _fit(
 
 
 def _memory_advice(session: Session, trainer: Trainer) -> str:
-    runtime = session.runtime
+    runtime, limit = session.runtime, trainer.config.max_device_memory
+    gib = device_gib(limit) if limit else machine_bytes() / 2**30 if runtime.device == "CPU" else compat.card_gib()
     sizes = Sizes.of(trainer.config, trainer.model, session.origin.corpus.counts, runtime.device, runtime.ranks.size)
-    return advice_after_running_out(sizes, runtime.memory_gib())
+    return advice_after_running_out(sizes, gib)
 
 
 def _test(session: Session, trainer: Trainer, evaluator: Evaluator, record: Record) -> Evaluation | None:

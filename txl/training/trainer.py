@@ -52,7 +52,9 @@ class Trainer:
         dataset = self.feed.dataset(range(self.progress.step, last_step), self.ranks.rank)
         # Sink mode would hide steps from the callbacks, and a step's input is only a few kilobytes.
         try:
-            ms.Model(_Network(self)).train(1, dataset, [_CountSteps(self.progress), *callbacks], dataset_sink_mode=False)
+            ms.Model(_Network(self)).train(
+                1, dataset, [_CountSteps(self.progress), *callbacks], dataset_sink_mode=False
+            )
         except Exception:
             compat.forget_failed_pass()
             raise

@@ -6,7 +6,18 @@ import numpy as np
 
 from txl.config import Config, training_span
 from txl.config.span import fed_span
-from txl.data.batches.streams import Readable, Rolled, Segment, Tails, Timetable, cut_segment, deal, pick, spread, training_streams
+from txl.data.batches.streams import (
+    Readable,
+    Rolled,
+    Segment,
+    Tails,
+    Timetable,
+    cut_segment,
+    deal,
+    pick,
+    spread,
+    training_streams,
+)
 from txl.data.corpus import Corpus
 
 
@@ -86,7 +97,10 @@ class Feed:
     def _segment(self, step: int, numbers: np.ndarray) -> Segment:
         place = self._reading.place(step)
         if self._epoch is None or self._epoch[0] != place.epoch:
-            ids, rng = self.corpus.epoch(self.config.seed, place.epoch), np.random.default_rng([self.config.seed, place.epoch, 1])
+            ids, rng = (
+                self.corpus.epoch(self.config.seed, place.epoch),
+                np.random.default_rng([self.config.seed, place.epoch, 1]),
+            )
             self._epoch = place.epoch, Rolled(ids, self.streams, rng) if self.config.roll else ids
         return cut_segment(self._epoch[1], pick(self.streams, numbers), self.span, place.position, place.length)
 

@@ -17,7 +17,7 @@ from txl.model.view import MASKED_SCORE
 from txl.model.weights import walk
 from txl.runtime import Runtime
 from txl.training.sharding.exchange import GatherRows, SumRows
-from txl.training.sharding.weights import Share, ShardedWeights
+from txl.training.sharding.weights import ShardedWeights, Share
 
 
 def shard_vocabulary(model: MemTransformerLM, runtime: Runtime) -> None:
