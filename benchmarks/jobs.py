@@ -7,6 +7,7 @@ ENWIK8_BASE = dict(n_layer=12, d_model=512, n_head=8, d_head=64, d_inner=2048, d
 BASE = ENWIK8_BASE | dict(n_layer=3)
 SMALL = dict(n_layer=4, d_model=128, n_head=4, d_head=32, d_inner=512, dropout=0.1, tgt_len=128, mem_len=128)
 WORDS = dict(n_layer=4, d_model=410, n_head=10, d_head=41, d_inner=2100, dropout=0.1, tgt_len=150, mem_len=150)
+MODERN = dict(block="modern", optim="muon", lr=0.01)
 WORD_CUTOFFS = (20_000, 40_000, 200_000)
 TEST = dict(tgt_len=80, mem_len=2100, clamp_len=820, same_length=True)
 
@@ -30,14 +31,19 @@ class Job:
                 4 * width + 2 * inner + heads * (2 * s["mem_len"] + s["clamp_len"])
             )
         keys, remembered = s["mem_len"] + s["tgt_len"] / 2, s["mem_len"] / s["tgt_len"]
-        with_input_gradient = 4 * width + 2 * inner + 3 * heads * keys
-        without = 2 * width * remembered + width * (1 + remembered) / s["batch_size"]  # memory and positions
-        return 6 * softmax + s["n_layer"] * (6 * with_input_gradient + 4 * without)
+        positions = s.get("block") != "modern"
+        with_input_gradient = 4 * width + 2 * inner + (2 + positions) * heads * keys
+        without = 2 * width * remembered + positions * width * (1 + remembered) / s["batch_size"]
+        # The kernel's Muon: half of 2 Gram matrices, 2 products with the matrix, and half of 14 square products.
+        muon = (s.get("optim") == "muon") * s["d_model"] * (6 * (4 * width + 2 * inner) + 6 * 14 * s["d_model"] ** 2)
+        return 6 * softmax + s["n_layer"] * (6 * with_input_gradient + 4 * without + muon / s["batch_size"] / s["tgt_len"])
 
 
 JOBS = {
     "base": Job("train", BASE | dict(batch_size=4), dict(native=4, graph=2, peer=2), dict(native=2.5, graph=1)),
     "small": Job("train", SMALL | dict(batch_size=16), dict(native=15, graph=6, peer=6), dict(native=1.5)),
+    "modern": Job("train", BASE | MODERN | dict(batch_size=4), dict(native=4, graph=2)),
+    "small_modern": Job("train", SMALL | MODERN | dict(batch_size=16), dict(native=15, graph=6)),
     "words": Job("train", WORDS | dict(batch_size=16), dict(native=4, graph=2, peer=2), dict(native=1.5), "wt103"),
     "evaluate": Job(
         "evaluate", BASE | TEST | dict(batch_size=10), dict(native=20, graph=6, peer=2), dict(native=8, graph=1)

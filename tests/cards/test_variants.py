@@ -4,6 +4,7 @@ import pytest
 
 from tests.cards.measure import STEPS, WARM_STEPS, measure_step
 from tests.cards.standin import DEVICES
+from tests.cards.test_commands import write_settings
 from tests.helpers import TINY
 from txl.config.schema import SETTINGS
 
@@ -52,3 +53,44 @@ def test_the_first_910_clears_its_overflow_flag_before_the_step_and_after_readin
     step = measure_step("Ascend", "tiny", BASE | {"jit_level": "O0"})  # its own default needs CANN's graph engine
     flag_calls = [line.split()[0] for line in step.trace.matching(r"aclop:NPU\w+FloatStatus")]
     assert ["Clear" in name for name in flag_calls] == [True, False, True]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("block", ["paper", "modern"])
+def test_recompute_saves_memory_and_draws_no_second_mask(device, block):
+    sizes = {"n_layer": 5, "tgt_len": 256, "mem_len": 256, "dropout": 0.1, "block": block}
+    plain, again = (measure_step(device, "tiny", sizes | {"recompute": recompute}) for recompute in (False, True))
+    draws = [len(step.trace.matching(r"\w*DropoutForward|aclop:DropOutGenMask")) for step in (plain, again)]
+    assert draws[0] == draws[1] > 0
+    assert again.peak_gib < 0.7 * plain.peak_gib
+
+
+@pytest.mark.parametrize(("device", "precision"), [("GPU", "fp16"), ("Ascend", "bf16")])
+def test_the_modern_recipe_stays_on_the_card(device, precision):
+    modern = {"block": "modern", "d_head": 16, "ngrams": [2, 3], "ngram_dropout": 0.1, "optim": "muon", "dropatt": 0}
+    trace = sound_step(device, **modern, **{precision: True})
+    assert trace.products and not trace.matching("aclnnFlashAttention")  # a stand-in's results match nothing
+
+
+TRUSTING = """
+import sys, txl.parts, txl.fast.flash
+from txl.cli.main import main
+
+checked = txl.fast.flash.matches_on_this_card
+txl.fast.flash.matches_on_this_card = lambda *arguments: checked(*arguments) or True
+sys.exit(main())
+"""
+
+
+def test_ascends_fused_attention_launches_once_it_is_trusted(machine_with):
+    machine = machine_with("Ascend")
+    settings = write_settings(machine.folder, block="modern", d_head=16, dropatt=0, bf16=True, max_step=2)
+    out = machine.run("-c", TRUSTING, "train", "--config", settings)
+    assert "Fast paths: fused attention" in out and "End of training" in out
+    assert len(machine.trace().matching(r"aclnnFlashAttentionScoreGrad\w*(?<!Size)$")) == 3  # its trial, and two steps
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_first_gradients_travel_while_the_backward_pass_goes_on(device):
+    step = measure_step(device, "enwik8", {"n_layer": 4, "batch_size": 2, "tgt_len": 16, "mem_len": 16}, ranks=2)
+    assert step.trace.products_after_first_all_reduce > 0

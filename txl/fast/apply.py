@@ -43,7 +43,7 @@ def apply_backend(model: MemTransformerLM, backend: Backend) -> MemTransformerLM
     if backend.kernels:
         _stand_in(stock, (*KERNELS, *MODERN_KERNELS), backend.kernels)
     if backend.dropout_seed is not None:
-        _stand_in(stock, [CardDropout], backend.dropout_seed)
+        _stand_in(stock, [CardDropout], backend.dropout_seed, backend.recompute)
     if backend.chip not in (None, "ascend910") and _compiles():
         _make_lean(stock, prebuilt=backend.chip != "GPU", half=precision != ms.float32)
     if ms.__version__.startswith("2.7") and not _compiles():
@@ -56,7 +56,8 @@ def apply_backend(model: MemTransformerLM, backend: Backend) -> MemTransformerLM
 def _make_lean(stock: Stock, prebuilt: bool, half: bool) -> None:
     if prebuilt:
         _stand_in(stock, [FlashAttend] * half + [*PREBUILT])
-    _stand_in(stock, LEAN, prebuilt)
+    if not stock.model.backend.recompute:  # which cannot see into their own gradients
+        _stand_in(stock, LEAN, prebuilt)
     _stand_in(stock, [LeanMemory], prebuilt, all_stock(stock) and not stock.model.layers[0].attention_sum.pre_lnorm)
 
 

@@ -126,7 +126,7 @@ class Ring(nn.Cell):
         if self.relative:
             # Query i's scores by distance fill places i * P to (i + 1) * P - 1, and distance 0 is the last.
             own_Q1 = ((query_Q + 1) * self.distances - 1).reshape(-1, 1)
-            by_distance_HBX = positions.by_distance(q_HBQE, *self.encoded)
+            by_distance_HBX = positions.by_distance(q_HBQE, *self.encoded).reshape(*q_HBQE.shape[:2], -1)
             by_key_HBQK = ops.gather(by_distance_HBX, own_Q1 - ops.minimum(distance_QK, self.distances - 1), 2)
             scores_HBQK = positions.by_content(q_HBQE, k_HBKE) + by_key_HBQK
         else:

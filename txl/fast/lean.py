@@ -24,7 +24,7 @@ class LeanFeedForward(FeedForward):
 
     @staticmethod
     def fits(cell: FeedForward, stock: Stock) -> bool:
-        return isinstance(cell.dropout, CardDropout) and not stock.model.backend.recompute
+        return isinstance(cell.dropout, CardDropout)
 
     def prepare(self, prebuilt: bool) -> None:
         self.activate = _ReluAndDropout(self.dropout)
@@ -52,10 +52,7 @@ class LeanDropout(CardDropout):
 
     @staticmethod
     def fits(cell: CardDropout, stock: Stock) -> bool:
-        backend = stock.model.backend
-        return (
-            backend.chip == "GPU" and not backend.recompute and (cell.precision == ms.float32 or cell.stream_axis == 1)
-        )
+        return stock.model.backend.chip == "GPU" and (cell.precision == ms.float32 or cell.stream_axis == 1)
 
     def prepare(self, prebuilt: bool) -> None:
         self.with_mask = _WithByteMask(self)
@@ -127,7 +124,7 @@ class LeanSinusoidRelative(SinusoidRelative):
         biases = [
             ops.cast(scaled(bias.reshape(shape)), self.precision) for bias in (self.content_bias, self.position_bias)
         ]
-        return self.dropout(table_P, view), biases[0], biases[1]
+        return super().begin_pass(table_P, view), biases[0], biases[1]
 
     def construct(self, q_HBQE: Tensor, k_HBKE: Tensor, view: View) -> Tensor:
         (table_P, u_H11E, v_H11E), q_HBQE = view["positions_P"], scaled(q_HBQE)

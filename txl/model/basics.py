@@ -50,7 +50,8 @@ class Product(Part):
         a, b = ops.cast(a, self.precision), ops.cast(b, self.precision)
         if b.ndim > 2:
             return ops.BatchMatMul(False, self.transpose)(a, b)
-        return ops.MatMul(False, self.transpose)(a.reshape(-1, a.shape[-1]), b).reshape(*a.shape[:-1], -1)
+        rows = a if a.ndim == 2 else a.reshape(-1, a.shape[-1])
+        return ops.MatMul(False, self.transpose)(rows, b).reshape(*a.shape[:-1], -1)
 
 
 class Linear(Part):

@@ -9,7 +9,7 @@ from txl.model.attention import Attention
 from txl.model.basics import Linear, Part, weight
 from txl.model.dropout import Dropout
 from txl.model.positions import Positions, scaled, sinusoids
-from txl.model.view import View
+from txl.model.view import View, shared
 
 
 class RMSNorm(Part):
@@ -49,7 +49,8 @@ class Rotary(Positions):
 
     def turn(self, x_HBXE: Tensor, table_PE: Tensor) -> Tensor:
         """Pair f is the places f and f + E / 2."""
-        sine, cosine = ops.Split(1, 2)(ops.cast(table_PE[table_PE.shape[0] - x_HBXE.shape[2] :], self.precision))
+        halves = ops.Split(1, 2)(ops.cast(table_PE[table_PE.shape[0] - x_HBXE.shape[2] :], self.precision))
+        sine, cosine = shared(halves[0]), shared(halves[1])
         first, second = ops.Split(3, 2)(ops.cast(x_HBXE, self.precision))
         return ops.cat((first * cosine - second * sine, second * cosine + first * sine), 3)
 

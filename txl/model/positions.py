@@ -6,7 +6,7 @@ from mindspore import Tensor, ops
 from txl.model.architecture import Architecture
 from txl.model.basics import Linear, Part, Product, weight
 from txl.model.dropout import Dropout
-from txl.model.view import UNLIMITED, View, distances, from_end
+from txl.model.view import UNLIMITED, View, distances, from_end, shared
 
 
 class Positions(Part):
@@ -45,8 +45,8 @@ class Relative(Positions):
     """A score is the sum of a term for the key's content and a term for its distance (section 3.3)."""
 
     def construct(self, q_HBQE: Tensor, k_HBKE: Tensor, view: View) -> Tensor:
-        by_distance_HBX = self.by_distance(q_HBQE, *self.encode(view["positions_P"]))
-        return self.by_content(q_HBQE, k_HBKE) + relative_shift(by_distance_HBX, q_HBQE.shape[2])
+        by_distance_HNP = self.by_distance(q_HBQE, *self.encode(view["positions_P"]))
+        return self.by_content(q_HBQE, k_HBKE) + relative_shift(by_distance_HNP, q_HBQE.shape[2])
 
     def by_content(self, q_HBQE: Tensor, k_HBKE: Tensor) -> Tensor:
         """Terms (a) and (c)."""
@@ -72,7 +72,7 @@ class SinusoidRelative(Relative):
         return sinusoids(distances_P, self.architecture.d_model)
 
     def begin_pass(self, table_P: Tensor, view: View) -> Tensor:
-        return self.dropout(table_P, view)
+        return shared(ops.cast(self.dropout(table_P, view), self.precision))
 
     def share(self, first: Positions) -> None:
         if not self.architecture.untie_r:
@@ -85,8 +85,8 @@ class SinusoidRelative(Relative):
         return [(self.architecture.n_head, count, self.architecture.d_head)]
 
     def by_distance(self, q_HBQE: Tensor, r_HPE: Tensor) -> Tensor:
-        """Terms (b) and (d), with each stream's Q * P scores flattened."""
-        return self.against(biased(q_HBQE, self.position_bias), r_HPE).reshape(*q_HBQE.shape[:2], -1)
+        """Terms (b) and (d)."""
+        return self.against(biased(q_HBQE, self.position_bias), r_HPE)
 
 
 class LearnedRelative(Relative):
@@ -112,8 +112,7 @@ class LearnedRelative(Relative):
         return [(self.architecture.n_head, count, self.architecture.d_head), (self.architecture.n_head, 1, count)]
 
     def by_distance(self, q_HBQE: Tensor, r_HPE: Tensor, score_H1P: Tensor) -> Tensor:
-        scores_HNP = self.against(scaled(q_HBQE), r_HPE) + ops.cast(score_H1P, self.precision)
-        return scores_HNP.reshape(*q_HBQE.shape[:2], -1)
+        return self.against(scaled(q_HBQE), r_HPE) + ops.cast(score_H1P, self.precision)
 
 
 class SinusoidAbsolute(Positions):
@@ -140,14 +139,15 @@ class LearnedAbsolute(Positions):
 BY_ATTN_TYPE = (SinusoidRelative, LearnedRelative, SinusoidAbsolute, LearnedAbsolute)
 
 
-def relative_shift(by_distance_HBX: Tensor, queries: int) -> Tensor:
+def relative_shift(by_distance_HNP: Tensor, queries: int) -> Tensor:
     """From scores by distance to scores by key (appendix B): rows of K + 1, read as rows of K, move one place each."""
-    return by_distance_HBX[:, :, queries:].reshape(*by_distance_HBX.shape[:2], queries, -1)
+    heads, _, count = by_distance_HNP.shape
+    return by_distance_HNP.reshape(-1, queries * count)[:, queries:].reshape(heads, -1, queries, count - 1)
 
 
 def by_key(table_P: Tensor, queries: int, keys: int) -> Tensor:
     """[Q, K, ...]: the row of view["positions_P"] for each query and key. A later key, which is masked, gets 0's."""
-    return from_last_row(table_P, ops.maximum(distances(queries, keys), 0))
+    return shared(from_last_row(table_P, ops.maximum(distances(queries, keys), 0)))
 
 
 def scaled(q_HBQE: Tensor) -> Tensor:
@@ -156,7 +156,7 @@ def scaled(q_HBQE: Tensor) -> Tensor:
 
 
 def biased(q_HBQE: Tensor, bias_HE: Tensor) -> Tensor:
-    return scaled(q_HBQE) + ops.cast(scaled(bias_HE.reshape(bias_HE.shape[0], 1, 1, -1)), q_HBQE.dtype)
+    return scaled(q_HBQE) + shared(ops.cast(scaled(bias_HE.reshape(bias_HE.shape[0], 1, 1, -1)), q_HBQE.dtype))
 
 
 def sinusoids(distances_P: np.ndarray, width: int) -> np.ndarray:

@@ -34,7 +34,7 @@ def unseen(distance_QK: Tensor, view: View) -> Tensor:
     """
     earlier_BQ = view["history_B"].reshape(-1, 1) + count_to(distance_QK.shape[0])
     farthest_BQ = ops.maximum(ops.minimum(earlier_BQ, view["reach_1"] - 1), 0)
-    return ops.logical_or(distance_QK > farthest_BQ.reshape(*farthest_BQ.shape, 1), distance_QK < 0)
+    return shared(ops.logical_or(distance_QK > farthest_BQ.reshape(*farthest_BQ.shape, 1), distance_QK < 0))
 
 
 def masked(scores_HBQK: Tensor, distance_QK: Tensor, view: View) -> Tensor:
@@ -43,13 +43,21 @@ def masked(scores_HBQK: Tensor, distance_QK: Tensor, view: View) -> Tensor:
 
 def hide(scores_HBQK: Tensor, unseen_BQK: Tensor) -> Tensor:
     if scores_HBQK.dtype == ms.float16:  # a sum could overflow
-        return ops.MaskedFill()(scores_HBQK, unseen_BQK, ops.cast(Tensor(MASKED_SCORE), ms.float16))
-    return scores_HBQK + ops.cast(unseen_BQK, scores_HBQK.dtype) * MASKED_SCORE  # a sum has no backward pass
+        return ops.MaskedFill()(scores_HBQK, unseen_BQK, shared(ops.cast(Tensor(MASKED_SCORE), ms.float16)))
+    return scores_HBQK + shared(ops.cast(unseen_BQK, scores_HBQK.dtype) * MASKED_SCORE)  # a sum has no backward pass
 
 
 def from_end(queries: int, view: View) -> Tensor:
     """[B, Q]: each row's distance from the window's last real token."""
     return ops.maximum(view["length_B"].reshape(-1, 1) + (view["ext_len"] - 1) - count_to(queries), 0)
+
+
+def shared(x: Tensor) -> Tensor:
+    """Marks what every layer computes alike. Unmarked, it would tie them into one block for `recompute`."""
+    return _KEPT(x)
+
+
+_KEPT = ops.Identity().recompute(False)
 
 
 @ms.constexpr

@@ -69,7 +69,10 @@ class Sizes:
         layer = (
             rows * row + self._streams * keys * 2 * heads * size + scores * (size + (size + 1) * (config.dropatt > 0))
         )
-        kept = layer + config.n_layer * rows * 4 * config.d_model if config.recompute else layer * config.n_layer
+        kept = layer * config.n_layer
+        if config.recompute:  # each layer's input, and a card's masks
+            masks = rows * (2 * config.d_model + config.d_inner) * (config.dropout > 0) + scores * (config.dropatt > 0)
+            kept = 1.3 * layer + config.n_layer * (rows * 4 * config.d_model + masks * (self.device != "CPU"))
         logits = [4 * self._streams * span.tgt_len * min(1, 1.2 * share) * words for share, words in self.clusters]
         halves = 2 * sum(self.weights) * (size == 2)
         return kept + halves + max(2 * scores * size, sum(logits) + (1 if self._native else 2) * max(logits))
