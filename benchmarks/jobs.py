@@ -36,7 +36,9 @@ class Job:
         without = 2 * width * remembered + positions * width * (1 + remembered) / s["batch_size"]
         # The kernel's Muon: half of 2 Gram matrices, 2 products with the matrix, and half of 14 square products.
         muon = (s.get("optim") == "muon") * s["d_model"] * (6 * (4 * width + 2 * inner) + 6 * 14 * s["d_model"] ** 2)
-        return 6 * softmax + s["n_layer"] * (6 * with_input_gradient + 4 * without + muon / s["batch_size"] / s["tgt_len"])
+        return 6 * softmax + s["n_layer"] * (
+            6 * with_input_gradient + 4 * without + muon / s["batch_size"] / s["tgt_len"]
+        )
 
 
 JOBS = {

@@ -85,7 +85,10 @@ def main() -> int:
             print(f"On {cores} cores:\n")
             print("| job | side | tokens/s | range | times the peer (target) | peak GiB | share of GFLOP/s |")
             print("| --- | --- | --: | --: | --: | --: | --: |", flush=True)
-            met += [compare(bench, name, JOBS[name], [side for side in args.sides if side in JOBS[name].steps], args.rounds) for name in jobs]
+            met += [
+                compare(bench, name, JOBS[name], [side for side in args.sides if side in JOBS[name].steps], args.rounds)
+                for name in jobs
+            ]
             print()
         met += [CHECKS[name](bench) for name in args.names if name in CHECKS]
     return 0 if all(met) else 1

@@ -66,7 +66,7 @@ def _estimate(config, ranks):
     quiet_framework()
     from txl.training.plan import dry_run
 
-    with mock.patch.dict(os.environ, RANK_SIZE=str(ranks)):
+    with mock.patch.dict(os.environ, RANK_SIZE=str(ranks)), mock.patch("txl.data.corpus.logger"):
         return float(re.search(r"#peak memory = (\S+)", dry_run(config))[1])
 
 
@@ -80,7 +80,7 @@ def _with_made_up_corpus(config, folder):
     rng = np.random.default_rng(0)
     ids = rng.permutation(np.concatenate([np.arange(words), rng.choice(words, length, p=weights / weights.sum())]))
     folder.mkdir()
-    for split, part in {"train": ids, "valid": ids[:5000], "test": ids[:5000]}.items():
+    for split, part in {"train": ids, "valid": ids[5000::-1], "test": ids[5000::-1]}.items():
         lines = (" ".join(f"w{n}" for n in part[at : at + 50]) + "\n" for at in range(0, len(part), 50))
         (folder / f"{split}.txt").write_text("".join(lines))
     return load_config(config, dataset="text", tokenizer="word", datadir=str(folder))

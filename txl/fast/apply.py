@@ -13,7 +13,7 @@ from txl.fast.devices import CardDropout, SpelledOutLayerNorm
 from txl.fast.flash import FlashAttend
 from txl.fast.fused import KERNELS
 from txl.fast.fused_modern import MODERN_KERNELS
-from txl.fast.lean import LEAN, PREBUILT, LeanMemory, all_stock
+from txl.fast.lean import LEAN, PREBUILT, LeanMemory, PortableAttend, all_stock
 from txl.fast.stock import Stock
 from txl.model.basics import Part
 from txl.model.transformer import MemTransformerLM
@@ -28,7 +28,7 @@ class Backend:
     kernels: Path | None = None  # the built C++ kernels, on CPU
     dropout_seed: int | None = None  # set on cards
     recompute: bool = False
-    chip: str | None = None  # "GPU", or an Ascend's family
+    chip: str | None = None  # "CPU", "GPU", or an Ascend's family
 
 
 def apply_backend(model: MemTransformerLM, backend: Backend) -> MemTransformerLM:
@@ -44,7 +44,9 @@ def apply_backend(model: MemTransformerLM, backend: Backend) -> MemTransformerLM
         _stand_in(stock, (*KERNELS, *MODERN_KERNELS), backend.kernels)
     if backend.dropout_seed is not None:
         _stand_in(stock, [CardDropout], backend.dropout_seed, backend.recompute)
-    if backend.chip not in (None, "ascend910") and _compiles():
+    if backend.chip == "CPU" and _compiles() and not backend.recompute:
+        _stand_in(stock, [PortableAttend])
+    if backend.chip not in (None, "CPU", "ascend910") and _compiles():
         _make_lean(stock, prebuilt=backend.chip != "GPU", half=precision != ms.float32)
     if ms.__version__.startswith("2.7") and not _compiles():
         _stand_in(stock, [SpelledOutLayerNorm])

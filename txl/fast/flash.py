@@ -40,8 +40,8 @@ class FlashAttend(Attend):
         k_HBKE, v_HBKE = split_keys_and_values(kv_BK2F, self.n_head)
         q_HBQE, k_HBKE = self.positions.turned(split_heads(q_BQF, self.n_head), k_HBKE, view)
         unseen_BQK = unseen(distances(q_BQF.shape[1], kv_BK2F.shape[1]), view)
-        by_stream = [x.transpose(1, 0, 2, 3) for x in (q_HBQE, k_HBKE, v_HBKE)]
-        attended_BHQE = flash(*by_stream, unseen_BQK.reshape(q_BQF.shape[0], 1, q_BQF.shape[1], -1))
+        q, k, v = [x.transpose(1, 0, 2, 3) for x in (q_HBQE, k_HBKE, v_HBKE)]
+        attended_BHQE = flash(q, k, v, unseen_BQK.reshape(q_BQF.shape[0], 1, q_BQF.shape[1], -1))
         return attended_BHQE.transpose(0, 2, 1, 3).reshape(q_BQF.shape)
 
 

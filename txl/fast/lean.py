@@ -1,4 +1,4 @@
-"""Stand-ins that make a card's step leaner: fewer launches, less kept for the backward pass, and prebuilt operators.
+"""Stand-ins for a leaner step, mostly a card's: fewer launches, less kept for the gradient, prebuilt operators.
 
 Each is a subclass of the part that it equals, as in `fused.py`.
 """
@@ -16,7 +16,7 @@ from txl.model.basics import LayerNorm, Linear, Product
 from txl.model.memory import Memory, State
 from txl.model.positions import SinusoidRelative, scaled
 from txl.model.transformer import FeedForward
-from txl.model.view import View, count_to, distances, hide, masked, unseen
+from txl.model.view import MASKED_SCORE, View, count_to, distances, hide, masked, unseen
 
 
 class LeanFeedForward(FeedForward):
@@ -54,7 +54,7 @@ class LeanDropout(CardDropout):
     def fits(cell: CardDropout, stock: Stock) -> bool:
         return stock.model.backend.chip == "GPU" and (cell.precision == ms.float32 or cell.stream_axis == 1)
 
-    def prepare(self, prebuilt: bool) -> None:
+    def prepare(self, prebuilt: bool) -> None:  # type: ignore[override]
         self.with_mask = _WithByteMask(self)
 
     def dropped(self, x: Tensor, keys_B: Tensor) -> Tensor:
@@ -106,6 +106,31 @@ class _MaskedSoftmax(nn.Cell):
         keys = out.shape[-1]
         mean = ops.BatchMatMul()(out.reshape(-1, 1, keys), gradient.reshape(-1, keys, 1))
         return out * (gradient - mean.reshape(*out.shape[:-1], 1)), ops.zeros_like(unseen_BQK)
+
+
+class PortableAttend(Attend):
+    """For a CPU, whose operators keep 16 bytes of indices for each value that they broadcast to."""
+
+    construct = LeanAttend.construct
+
+    @staticmethod
+    def fits(cell: Attend, stock: Stock) -> bool:
+        return True
+
+    def prepare(self) -> None:
+        self.softmax, self.split = _WidenedSoftmax(), None
+
+
+class _WidenedSoftmax(nn.Cell):
+    def construct(self, scores_HBQK: Tensor, unseen_BQK: Tensor) -> Tensor:
+        if scores_HBQK.dtype == ms.float16:
+            return ops.softmax(hide(scores_HBQK, ops.broadcast_to(unseen_BQK, scores_HBQK.shape)), -1)
+        mask_BQK = ops.cast(unseen_BQK, ms.float32) * MASKED_SCORE
+        return ops.softmax(scores_HBQK + ops.broadcast_to(mask_BQK, scores_HBQK.shape), -1)
+
+    def bprop(self, scores: Tensor, unseen_BQK: Tensor, out: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        mean = ops.ReduceSum(keep_dims=True)(out * gradient, -1)
+        return out * (gradient - ops.broadcast_to(mean, out.shape)), ops.zeros_like(unseen_BQK)
 
 
 class LeanSinusoidRelative(SinusoidRelative):

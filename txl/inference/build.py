@@ -43,7 +43,7 @@ def build_model(
         kernels=_kernels(config, runtime),
         dropout_seed=None if runtime.device == "CPU" else card_seed,
         recompute=config.recompute,
-        chip={"CPU": None, "GPU": "GPU"}.get(runtime.device, runtime.chip),
+        chip=runtime.chip if runtime.device == "Ascend" else runtime.device,
     )
     model = apply_backend(plain_model(config, n_token, state), backend)
     if notice := notice_of(model, config.compile_cache):

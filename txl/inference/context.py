@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def effective_lengths(losses_at: Callable[[int], np.ndarray], lengths: Sequence[
         raise InputError(f"The share of hardest tokens is {share}. It must be above 0 and at most 1.")
     now = losses_at(lengths[0])
     found: list[int | None] = [None] * len(now)
-    for length, longer in zip(lengths, lengths[1:], strict=False):
+    for length, longer in pairwise(lengths):
         best, now = now.min(0).astype(np.float64), losses_at(longer)
         hardest = np.argsort(-best, kind="stable")[: max(1, round(share * len(best)))]
         gains = 1 - np.exp(np.minimum(best[hardest], now[:, hardest]).mean(1) - best[hardest].mean())

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from txl.config import Config, load_config
 from txl.data import Corpus, open_corpus
@@ -43,7 +44,7 @@ class Corpora:
         """All of a file, as the split `test`."""
         if not Path(name).expanduser().is_file():
             raise InputError(f"{name} is not a file. For all of a folder, pass --datadir FOLDER --test_files '**'.")
-        reading = {"text_key": self._config.text_key, "raw_bytes": self._config.raw_bytes}
+        reading: dict[str, Any] = {"text_key": self._config.text_key, "raw_bytes": self._config.raw_bytes}
         reading |= {setting: given[setting] for setting in READING if setting in given}
         config = replace(Config(dataset="text"), datadir=str(name), test_files=("**",), **reading)
         corpus = open_corpus(config, self._vocabulary, splits=["test"])

@@ -278,7 +278,7 @@ class LanguageModel:
             self._idle[purpose] = key, tool
 
 
-def _strings(name: str, given: object) -> list[str]:
+def _strings(name: str, given: Any) -> list[str]:
     texts = list(given) if isinstance(given, Iterable) else [given]
     if not all(isinstance(text, str) for text in texts):
         raise InputError(f"{name} must be a string, or a list of strings.")

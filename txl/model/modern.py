@@ -1,4 +1,4 @@
-"""The parts of `block: modern`. None has a bias, and a block's last map starts at zero, so that it begins as a no-op."""
+"""The parts of `block: modern`. None has a bias, and a block's last map starts at zero, so it begins as a no-op."""
 
 import mindspore as ms
 import numpy as np

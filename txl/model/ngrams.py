@@ -39,7 +39,7 @@ class NgramEmbedding(Part):
         before, width = self.lengths[-1] - 1, tokens_BX.shape[1]
         place_BX = view["position_B"].reshape(-1, 1) + (count_to(width) - before - view["ext_len"])
         symbols_BX = (tokens_BX + 1) * ops.cast(place_BX >= 0, ms.int32)  # 0 stands for what precedes the text
-        total_BQ, rows = ops.gather(self.numbers, symbols_BX[:, before:], 0), []
+        total_BQ, rows = ops.gather(self.numbers, symbols_BX[:, before:], 0), []  # type: ignore[var-annotated]
         for back in range(1, before + 1):
             earlier_BQ = symbols_BX[:, before - back : width - back]
             total_BQ = total_BQ + ops.gather(self.numbers, earlier_BQ + back * self.symbols, 0)

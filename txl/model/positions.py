@@ -156,7 +156,8 @@ def scaled(q_HBQE: Tensor) -> Tensor:
 
 
 def biased(q_HBQE: Tensor, bias_HE: Tensor) -> Tensor:
-    return scaled(q_HBQE) + shared(ops.cast(scaled(bias_HE.reshape(bias_HE.shape[0], 1, 1, -1)), q_HBQE.dtype))
+    bias_H11E = ops.cast(scaled(bias_HE.reshape(bias_HE.shape[0], 1, 1, -1)), q_HBQE.dtype)
+    return scaled(q_HBQE) + shared(ops.broadcast_to(bias_H11E, q_HBQE.shape))
 
 
 def sinusoids(distances_P: np.ndarray, width: int) -> np.ndarray:

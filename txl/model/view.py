@@ -34,7 +34,10 @@ def unseen(distance_QK: Tensor, view: View) -> Tensor:
     """
     earlier_BQ = view["history_B"].reshape(-1, 1) + count_to(distance_QK.shape[0])
     farthest_BQ = ops.maximum(ops.minimum(earlier_BQ, view["reach_1"] - 1), 0)
-    return shared(ops.logical_or(distance_QK > farthest_BQ.reshape(*farthest_BQ.shape, 1), distance_QK < 0))
+    shape = (*farthest_BQ.shape, distance_QK.shape[1])  # a CPU takes far more memory to broadcast by itself
+    distance_BQK = ops.broadcast_to(distance_QK, shape)
+    farthest_BQK = ops.broadcast_to(farthest_BQ.reshape(*farthest_BQ.shape, 1), shape)
+    return shared(ops.logical_or(distance_BQK > farthest_BQK, distance_BQK < 0))
 
 
 def masked(scores_HBQK: Tensor, distance_QK: Tensor, view: View) -> Tensor:

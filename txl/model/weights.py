@@ -19,6 +19,7 @@ from txl.model.architecture import Architecture
 from txl.model.basics import Linear
 from txl.model.dropout import Dropout, site_number
 from txl.model.shapes import Rows, authors_tensors, dropout_site
+from txl.tensor_file import InParts
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -124,22 +125,20 @@ class Weights:
             elif piece.parameter.has_init:  # such as an nn.Dense's, which keeps its own distribution
                 piece.parameter.set_data(Tensor(piece.parameter.init_mode.init_data().asnumpy()))
 
-    def join(self, values: Sequence[np.ndarray], *, copy: bool = True) -> dict[str, np.ndarray]:
-        """One array for each piece -> one for each stored tensor. Without `copy`, a whole piece is passed on itself."""
-        state: dict[str, np.ndarray] = {}
-        for piece, value in zip(self.pieces, values, strict=True):
-            if value.shape == self.shapes[piece.name]:
-                state[piece.name] = value.copy() if copy else value
-            else:
-                state.setdefault(piece.name, np.empty(self.shapes[piece.name], np.float32))[piece.rows] = value
-        return state
+    def join(self, values: Sequence[np.ndarray], *, copy: bool = True) -> dict[str, Any]:
+        """One array for each piece -> one for each stored tensor. Without `copy` they are fit only for saving."""
+        parts: dict[str, list[np.ndarray]] = {}
+        for piece, value in sorted(zip(self.pieces, values, strict=True), key=lambda pair: _first_row(pair[0].rows)):
+            parts.setdefault(piece.name, []).append(value)
+        joined = {name: InParts(self.shapes[name], parts[name]) for name in self.shapes if name in parts}
+        return {name: array.whole() if copy else array for name, array in joined.items()}
 
     def split(self, state: Arrays) -> list[np.ndarray]:
         """One array for each stored tensor -> one for each piece."""
         return [np.asarray(state[piece.name][piece.rows], order="C") for piece in self.pieces]
 
     def state(self, *, copy: bool = True) -> dict[str, np.ndarray]:
-        """Without `copy` the arrays may be the Parameters' own memory, and hold only until the next step."""
+        """Without `copy` it holds the Parameters' own memory, for saving before the next step."""
         state = self.join([self.read(piece) for piece in self.pieces], copy=copy)
         state |= {piece.name: self.read(piece).copy() for piece in self._all if piece.name not in state}
         return {name: state[name] for name in self.shapes}
@@ -175,6 +174,10 @@ class Weights:
         if missing := [name for name in self.shapes if name not in checked]:
             raise InputError(f"The weights lack {', '.join(missing)}. Build the model with the settings that they had.")
         return checked
+
+
+def _first_row(rows: Rows) -> int:
+    return rows if isinstance(rows, int) else getattr(rows, "start", 0)
 
 
 def draw(shape: tuple[int, ...], role: str, architecture: Architecture, rng: np.random.Generator) -> np.ndarray:

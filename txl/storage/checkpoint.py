@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from txl.config import Config, config_from_dict, config_to_dict
 from txl.data import Vocabulary
 from txl.disk import building, checksum, refuse_newer, to_json
 from txl.errors import InputError
+from txl.tensor_file import write_tensors
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -138,9 +137,9 @@ def write_checkpoint(
         (partial / VOCABULARY).mkdir(parents=True)
         for name, content in vocabulary.to_files().items():
             (partial / VOCABULARY / name).write_bytes(content)
-        _save_arrays(weights, partial / WEIGHTS)
+        write_tensors(weights, partial / WEIGHTS)
         if state:
-            _save_arrays(state, partial / STATE)
+            write_tensors(state, partial / STATE)
         files = sorted(path for path in partial.rglob("*") if path.is_file())
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -163,15 +162,6 @@ def vacant(folder: str | Path) -> Path:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists, and txl never overwrites. Choose a new folder.")
     return folder
-
-
-def _save_arrays(arrays: Arrays, path: Path) -> None:
-    try:
-        # safetensors writes an array's buffer as it lies, so a transposed view would come back scrambled.
-        save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path)
-    except SafetensorError as error:  # how it reports a full disk
-        raise OSError(str(error)) from error
-    os.chmod(path, path.parent.stat().st_mode & 0o666)  # some releases make it private, whatever the umask
 
 
 def _seal(manifest: Mapping[str, Any]) -> str:

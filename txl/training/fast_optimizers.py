@@ -36,6 +36,7 @@ class OperatorAdam(Adam):
     def __init__(self, config: Config, decay: float) -> None:
         super().__init__(config, decay)
         self.adam = ops.Adam()
+        self.on_cpu = ms.get_context("device_target") == "CPU"  # which would keep an index for each broadcast value
 
     def advance_in_place(
         self, weights: tuple[Parameter, ...], gradients: Gradients, states: tuple[State, ...], signals: Signals
@@ -43,7 +44,10 @@ class OperatorAdam(Adam):
         return self.apply_usable(weights, tuple([self.usable(x, signals) for x in gradients]), states, signals)
 
     def usable(self, gradient: Tensor, signals: Signals) -> Tensor:
-        return (gradient * signals[0]).masked_fill(ops.logical_not(signals[3]), 0.0)
+        skips = ops.logical_not(signals[3])
+        return (gradient * signals[0]).masked_fill(
+            ops.broadcast_to(skips, gradient.shape) if self.on_cpu else skips, 0.0
+        )
 
     def apply_usable(
         self, weights: tuple[Parameter, ...], gradients: Gradients, states: tuple[State, ...], signals: Signals
