@@ -1,0 +1,24 @@
+# Ours: the modern recipe for half an hour on two CPU cores, scoring included, on the first 4 MB of enwik8.
+# See docs/evidence.md.
+base: tiny_modern
+dataset: enwik8
+
+n_layer: 4
+d_model: 160
+n_head: 5
+d_inner: 512
+ngram_dropout: 0.35
+
+batch_size: 24
+tgt_len: 96
+mem_len: 160
+eval_tgt_len: 96
+roll: true
+
+lr: 0.01
+adam_weight_decay: 0.2
+max_step: 6000
+log_interval: 100
+eval_interval: 6000
+
+test_batch_size: 1
