@@ -11,6 +11,7 @@ import lzma
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -46,21 +47,22 @@ def compressors() -> dict[str, Callable[[bytes], bytes]]:
     return found
 
 
-def compressed_bpc(enwik8: Path) -> dict[str, float]:
-    """Bits for each test byte: alone, and as what they add after the training text, which a model has read too."""
+def timed_bpc(enwik8: Path) -> dict[str, tuple[float, float]]:
+    """Minutes for both splits, and the bits that each test byte adds after the training text, which a model has read."""
     corpus = open_corpus(load_config(dataset="enwik8", datadir=str(enwik8)), splits=("train", "test"))
     byte_of = bytes(map(int, corpus.vocabulary.symbols)).ljust(256)
     splits = (corpus.split(name) for name in ("train", "test"))
     train, test = (ids[0 : len(ids)].astype("uint8").tobytes().translate(byte_of) for ids in splits)
-    bpc = {}
+    found = {}
     for name, compress in compressors().items():
-        bpc[name] = 8 * len(compress(test)) / len(test)
-        bpc[f"{name}, after the training text"] = 8 * (len(compress(train + test)) - len(compress(train))) / len(test)
-    return bpc
+        alone, began = len(compress(train)), time.monotonic()
+        both = len(compress(train + test))
+        found[name] = (time.monotonic() - began) / 60, 8 * (both - alone) / len(test)
+    return found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("enwik8", type=Path, help="the corpus's file or folder")
-    for label, bits in compressed_bpc(parser.parse_args().enwik8).items():
-        print(f"| {label} | {bits:.3f} |")
+    for label, (minutes, bits) in timed_bpc(parser.parse_args().enwik8).items():
+        print(f"| {label} | {minutes:.2f} | {bits:.3f} |")

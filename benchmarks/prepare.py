@@ -7,6 +7,7 @@ Each figure comes from a fresh process; times leave out Python's start.
 """
 
 import argparse
+import json
 import logging
 import multiprocessing
 import os
@@ -25,6 +26,7 @@ from txl.config import Config
 from txl.data import open_corpus
 from txl.data.ids.cache import TRUST_TIMES_AFTER
 
+FORMS = (".txt", ".parquet", ".jsonl.zst")
 MB = 1_000_000
 TARGETS = {"enwik8": (100, 5.0), "wt103": (500, 120.0)}  # megabytes of text, and seconds to prepare them
 
@@ -44,7 +46,7 @@ def make_corpus(dataset: str, folder: Path, size: int) -> None:
     shares = np.cumsum(1 / np.arange(1, len(words) + 1))
     sizes = {"wiki.train.tokens": size, "wiki.valid.tokens": 1, "wiki.test.tokens": 1}
     folder.mkdir()
-    for name, least in ({"enwik8": size} if dataset == "enwik8" else sizes).items():
+    for name, least in {"enwik8": {"enwik8": size}, "text": {"corpus.txt": size}}.get(dataset, sizes).items():
         with (folder / name).open("wb") as file:
             while file.tell() < least:
                 file.write(b" ".join(words[np.searchsorted(shares, rng.random(100_000) * shares[-1])]) + b"\n")
@@ -57,6 +59,52 @@ def measure(dataset: str, folder: Path, read: bool) -> Cost:
         ids[at : at + 4096]
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return Cost(time.perf_counter() - start, time.process_time() - cpu_start, peak / MB)
+
+
+def make_forms(folder: Path) -> None:
+    """The lines of corpus.txt as corpus.parquet and corpus.jsonl.zst."""
+    import pyarrow as arrow
+    import zstandard
+    from pyarrow import parquet
+
+    schema = arrow.schema({"text": arrow.string()})
+    with (
+        (folder / "corpus.txt").open() as text,
+        parquet.ParquetWriter(folder / "corpus.parquet", schema) as table,
+        zstandard.open(folder / "corpus.jsonl.zst", "wt") as records,
+    ):
+        while lines := [line[:-1] for line in text.readlines(50 * MB)]:
+            table.write_table(arrow.table({"text": lines}))
+            records.writelines(json.dumps({"text": line}) + "\n" for line in lines)
+
+
+def form_costs(megabytes: float) -> dict[str, Cost]:
+    """Of one own text in three forms, as bytes: the tokenizer that leaves a format's cost the largest share."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(TXL_CACHE=f"{scratch}/cache", TXL_OFFLINE="1")
+        folder = Path(scratch, "text")
+        in_fresh_process(make_corpus, "text", folder, int(megabytes * MB))
+        in_fresh_process(make_forms, folder)
+        found = {form: in_fresh_process(measure, "text", folder / f"corpus{form}", False) for form in FORMS}
+    for form, cost in found.items():
+        show(f"own, {form}", megabytes, "prepare", cost)
+    return found
+
+
+def show(style: str, megabytes: float, job: str, cost: Cost) -> None:
+    print(f"| {style} | {megabytes:g} | {job} | {cost.seconds:.2f} | {cost.cpu_seconds:.2f} | {cost.peak_mb:.0f} |")
+
+
+def form_checks() -> dict[str, bool]:
+    small, full, checks = form_costs(50), form_costs(500), {}
+    for form in FORMS[1:]:
+        ratio, growth = full[form].seconds / full[".txt"].seconds, full[form].cpu_seconds / small[form].cpu_seconds
+        checks |= {
+            f"{form} prepares within 1 GB": full[form].peak_mb < 1000,
+            f"{form} takes {ratio:.1f} times plain text's time, at most 2": ratio <= 2,
+            f"{form}: ten times the text takes {growth:.1f} times the CPU time, at most 13": growth <= 13,
+        }
+    return checks
 
 
 def quiet() -> None:
@@ -76,17 +124,17 @@ def costs(dataset: str, megabytes: float) -> dict[str, Cost]:
         time.sleep(TRUST_TIMES_AFTER)  # a file that was just written is hashed again at each opening
         found = {job: in_fresh_process(measure, dataset, folder, job == "read") for job in ("prepare", "open", "read")}
     for job, cost in found.items():
-        print(
-            f"| {dataset} | {megabytes:g} | {job} | {cost.seconds:.2f} | {cost.cpu_seconds:.2f} | {cost.peak_mb:.0f} |"
-        )
+        show(dataset, megabytes, job, cost)
     return found
 
 
 def main() -> int:
-    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--forms", action="store_true", help="compare Parquet and zstd with plain text instead")
+    forms = parser.parse_args().forms
     print("| style | text, MB | job | seconds | CPU seconds | peak memory, MB |\n|" + " --- |" * 6)
-    checks = {}
-    for dataset, (megabytes, seconds) in TARGETS.items():
+    checks = form_checks() if forms else {}
+    for dataset, (megabytes, seconds) in () if forms else TARGETS.items():
         small, full = costs(dataset, megabytes / 10), costs(dataset, megabytes)
         ratio = full["prepare"].cpu_seconds / small["prepare"].cpu_seconds
         checks |= {

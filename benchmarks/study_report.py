@@ -1,9 +1,9 @@
-"""The study's tables and plots. A result is what `study.trained` returns, and each arm has one for every seed."""
+"""The study's tables and plots. A result is what `runs.trained` returns, and each arm has one for every seed."""
 
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import mean
 
+from runs import spread, table
 from study_plan import ARMS, FARTHEST_TRAINED, MEMORIES, SEGMENT
 
 from txl.storage.plot import plot_lines
@@ -14,26 +14,15 @@ Results = dict[str, list[dict]]
 def claims_table(results: Results) -> str:
     rows = []
     for name, arm in ARMS.items():
-        sliding = _spread(_bpc(results[name], "sliding", 0)) if "sliding" in arm.scorings() else ""
-        rows.append((arm.label, _spread(_bpc(results[name], "plain", arm.mem_len)), sliding))
-    return _table(("model", "test bpc, read as in training", "with a sliding window"), rows)
+        sliding = spread(_bpc(results[name], "sliding", 0)) if "sliding" in arm.scorings() else ""
+        rows.append((arm.label, spread(_bpc(results[name], "plain", arm.mem_len)), sliding))
+    return table(("model", "test bpc, read as in training", "with a sliding window"), rows)
 
 
 def memory_table(results: Results) -> str:
     sweeps = _sweeps(results)
-    rows = [(str(mem_len), *(_spread(sweep[mem_len]) for sweep in sweeps.values())) for mem_len in MEMORIES]
-    return _table(("`mem_len`", *sweeps), rows)
-
-
-def best_table(result: dict, compressed: dict[str, float]) -> str:
-    minutes, rows = result["minutes"], []
-    for name, label in (("plain", "txl"), ("dynamic", "txl, dynamic evaluation")):
-        test = result["scores"][name][-1]
-        rate = f" at the rate {test['dynamic_lr']:g}" if name == "dynamic" else ""
-        spent = f"{minutes['train']:.1f} + {minutes[name]:.1f}" if minutes["train"] else "not timed: it was resumed"
-        rows.append((label + rate, f"{test['bpc']:.3f}", spent))
-    rows += [(label, f"{bpc:.3f}", "") for label, bpc in compressed.items()]
-    return _table(("method", "test bpc", "minutes to train + to score"), rows)
+    rows = [(str(mem_len), *(spread(sweep[mem_len]) for sweep in sweeps.values())) for mem_len in MEMORIES]
+    return table(("`mem_len`", *sweeps), rows)
 
 
 def draw(results: Results, folder: Path) -> None:
@@ -63,12 +52,3 @@ def _sweeps(results: Results) -> dict[str, dict[int, list[float]]]:
 
 def _bpc(seeds: list[dict], scoring: str, mem_len: int) -> list[float]:
     return [score["bpc"] for result in seeds for score in result["scores"][scoring] if score["mem_len"] == mem_len]
-
-
-def _spread(values: list[float]) -> str:
-    return f"{mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"
-
-
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ("---", *["--:"] * (len(heads) - 1))
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (heads, rule, *rows))

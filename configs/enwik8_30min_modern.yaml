@@ -4,21 +4,24 @@ base: tiny_modern
 dataset: enwik8
 
 n_layer: 4
-d_model: 160
-n_head: 5
-d_inner: 512
+d_model: 192
+n_head: 4
+d_head: 48
+d_inner: 576
+ngram_width: 12
 ngram_dropout: 0.35
 
 batch_size: 24
 tgt_len: 96
-mem_len: 160
+mem_len: 128
 eval_tgt_len: 96
 roll: true
 
 lr: 0.01
+embedding_lr: 0.008
 adam_weight_decay: 0.2
-max_step: 6000
+max_step: 4600
 log_interval: 100
-eval_interval: 6000
+eval_interval: 4600
 
 test_batch_size: 1

@@ -1,7 +1,6 @@
 """The commands under benchmarks/, at sizes that show only that they work."""
 
 import bz2
-import lzma
 import os
 import runpy
 import subprocess
@@ -30,11 +29,10 @@ def test_the_compressors_get_the_bytes_that_a_model_is_scored_on(tmp_path):
     raw = (tmp_path / "enwik8").read_bytes()
     train, test = (part.replace(b"\n", b"") for part in (raw[: -2 * (len(raw) // 20)], raw[-(len(raw) // 20) :]))
 
-    bpc = runpy.run_path(str(ROOT / "benchmarks/compressors.py"))["compressed_bpc"](tmp_path)
+    bpc = runpy.run_path(str(ROOT / "benchmarks/compressors.py"))["timed_bpc"](tmp_path)
 
     added = len(bz2.compress(train + test)) - len(bz2.compress(train))
-    assert bpc["`xz -9`"] == 8 * len(lzma.compress(test, preset=9)) / len(test)
-    assert bpc["`bzip2 -9`, after the training text"] == 8 * added / len(test)
+    assert bpc["`bzip2 -9`"][1] == 8 * added / len(test)
 
 
 @pytest.mark.slow
@@ -46,6 +44,6 @@ def test_the_study_reports_draws_and_does_not_repeat_its_work(tmp_path):
 
     report = output("study.py", *arguments)
 
-    assert all(row in report for row in ("| absolute, no memory |", "| 512 |", "| txl |", "| `xz -9` |"))
+    assert all(row in report for row in ("| absolute, no memory |", "| 512 |"))
     assert (tmp_path / "study/memory.png").exists() and (tmp_path / "study/training.png").exists()
-    assert output("study.py", *arguments) == report  # its minutes too
+    assert output("study.py", *arguments) == report

@@ -23,8 +23,9 @@ from txl.storage import open_checkpoint
 NOT_RUN = {
     r"pip install|conda |-m venv|setup\.sh|set_env\.sh|^export |^\.venv/": "installs, or follows an install",
     r"test\.sh|pytest ": "runs these tests",
+    r"tests\.cards|txl\.harness": "tests/cards and tests/inference run these",
     r"^srun |MA_JOB_DIR": "needs a cluster",
-    r"benchmarks/(run|study)\.py": "takes an hour; tests/docs/test_benchmarks.py runs a small one",
+    r"benchmarks/(run|study|recipes|ablation|prepare|cards)\.py": "takes an hour; tests/docs/test_benchmarks.py runs a small one",
     r"pretrained_xl/": "needs the authors' released model",
 }
 NEEDS = {"model.pt": "torch", ".onnx": "onnxruntime", "--plot": "matplotlib", "txl plot": "matplotlib"}
@@ -69,7 +70,10 @@ def folder(originals, tmp_path, monkeypatch):
     folder = shutil.copytree(originals, tmp_path / "txl")
     shutil.copytree(ROOT / "scripts", folder / "scripts")
     (folder / "scripts/setup.sh").write_text("")
-    for name, target in {".venv": sys.prefix, **{name: ROOT / name for name in ("txl", "benchmarks")}}.items():
+    for name, target in {
+        ".venv": sys.prefix,
+        **{name: ROOT / name for name in ("txl", "benchmarks", "examples")},
+    }.items():
         (folder / name).symlink_to(target)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("TXL_PYTHON", sys.executable)
