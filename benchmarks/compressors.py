@@ -48,7 +48,7 @@ def compressors() -> dict[str, Callable[[bytes], bytes]]:
 
 
 def timed_bpc(enwik8: Path) -> dict[str, tuple[float, float]]:
-    """Minutes for both splits, and the bits that each test byte adds after the training text, which a model has read."""
+    """Minutes for both splits, and the bits that a test byte adds after the training text, which a model has read."""
     corpus = open_corpus(load_config(dataset="enwik8", datadir=str(enwik8)), splits=("train", "test"))
     byte_of = bytes(map(int, corpus.vocabulary.symbols)).ljust(256)
     splits = (corpus.split(name) for name in ("train", "test"))
