@@ -16,7 +16,7 @@ from txl.errors import TxlError
 from txl.storage.plot import axis_label, check_target, panels
 
 PAPER, MODERN = "enwik8_30min", "enwik8_30min_modern"
-SHORT = dict(config="text_modern", n_layer=3, ngram_dropout=0.1, adam_weight_decay=0, max_step=1900, eval_interval=1900)
+SHORT = dict(config="text_modern", n_layer=3, ngram_dropout=0.1, adam_weight_decay=0, max_step=1400, eval_interval=1400)
 RUNS = {
     "`tiny`": {"config": "tiny"},
     f"`{PAPER}`": {"config": PAPER},

@@ -8,4 +8,5 @@ ngram_dropout: 0.3
 adam_weight_decay: 0.3
 
 max_step: 4000
+eval_interval: 500
 roll: true

@@ -29,6 +29,6 @@ clip: 1
 scheduler: wsd
 cooldown: 0.6
 warmup_step: 30
-max_step: 1000
+max_step: 900
 log_interval: 50
-eval_interval: 500
+eval_interval: 450

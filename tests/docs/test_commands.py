@@ -25,7 +25,7 @@ NOT_RUN = {
     r"test\.sh|pytest ": "runs these tests",
     r"tests\.cards|txl\.harness": "tests/cards and tests/inference run these",
     r"^srun |MA_JOB_DIR": "needs a cluster",
-    r"benchmarks/(run|study|recipes|ablation|prepare|cards)\.py": "slow; test_benchmarks.py runs a small one",
+    r"benchmarks/(run|study|recipes|ablation|prepare|cards)\.py": "takes many minutes",
     r"pretrained_xl/": "needs the authors' released model",
 }
 NEEDS = {"model.pt": "torch", ".onnx": "onnxruntime", "--plot": "matplotlib", "txl plot": "matplotlib"}

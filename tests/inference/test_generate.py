@@ -147,7 +147,7 @@ def test_devanagari_trains_evaluates_and_generates_whole_characters(tmp_path, co
     sizes = {"d_model": 16, "d_inner": 32, "tgt_len": 14, "mem_len": 14, "eval_tgt_len": 14, "held_out": 0.02}
     sizes |= {"mode": "graph"} if tokenizer == "byte" else {}  # its many steps repay compiling
     corpus = {"datadir": str(tmp_path / "hindi.txt"), "tokenizer": tokenizer}
-    steps = {"byte": 160, "char": 40, "word": 20}[tokenizer]
+    steps = {"byte": 260, "char": 40, "word": 20}[tokenizer]
     txl.train(tiny_run(tmp_path / "run", lr=0.02, max_step=steps, log_interval=100, **sizes, **corpus))
     model = load(tmp_path / "run")
     length = 2 * len(model.vocabulary.encode(line))

@@ -25,6 +25,14 @@ def test_a_small_model_learns_enwik8_as_well_as_the_papers_code_and_eval_repeats
     assert (again["loss"], again["tokens"]) == (test.loss, 204_733)
 
 
+def test_float16_learns_as_well_as_float32(shared, tmp_path):
+    corpus = {"dataset": "enwik8", "datadir": str(shared / "data/enwik8")}
+    run = {**SMALL, **LENGTHS, **corpus, "lr": 0.003, "warmup_step": 100, "max_step": 1000}
+    full, half = (txl.train(run, fp16=fp16, train_url=str(tmp_path / str(fp16))).test.bpc for fp16 in (False, True))
+
+    assert 0 < abs(half - full) <= 0.03
+
+
 @pytest.mark.parametrize("tokenizer", ["char", "sentencepiece"])
 def test_chinese_text_trains_and_decodes(shared, tmp_path, tokenizer):
     corpus = {"dataset": "text", "datadir": str(shared / "data/sanguo"), "train_url": str(tmp_path / "run")}

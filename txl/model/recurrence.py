@@ -69,7 +69,8 @@ class Recurrence(Part):
         hidden_BQD, inputs = self.model(tokens_BQ, recalled, view)
         memory = ()
         for n in range(len(layers)):
-            memory = memory + tuple(layers[n].memory.remember(states[n], ops.stop_gradient(inputs[n]), view))
+            state = layers[n].memory.remember(states[n], ops.stop_gradient(inputs[n]), view)
+            memory = memory + tuple([ops.stop_gradient(part) for part in state])  # a scheme may have weights
         return hidden_BQD[:, self.ext_len :] if self.ext_len else hidden_BQD, memory, inputs
 
     def by_layer(self, memory: State) -> tuple[State, ...]:
