@@ -47,7 +47,8 @@ def test_a_full_card_and_a_fall_back_are_messages_and_a_programs_own_fault_is_no
     (machine.folder / "guarded.py").write_text(GUARDED)
     out = machine.run("guarded.py", "equal", "huge", "on the CPU", "misshapen", "unequal")
     ran, full, fell_back, misshapen, _ = out.splitlines()
-    assert (ran, full, misshapen) == ("ran", "The GPU card ran out of memory. Try less.", "ValueError")
+    assert (ran, full) == ("ran", "The GPU card ran out of memory. Try less.")
+    assert misshapen in ("ValueError", "RuntimeError")  # MindSpore's own error, and not one of txl's messages
     assert fell_back.startswith("MindSpore failed on GPU: Kernel select failed: Unsupported op [MatrixLogarithm]")
     assert (len(machine.trace().matching(r"_Z\d+CalSelect")), len(machine.trace().faults)) == (2, 1)
 

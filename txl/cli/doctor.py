@@ -51,7 +51,9 @@ def run(args: argparse.Namespace) -> int:
     _show([("self-test on", runtime.describe())])
     self_test = SelfTest(config, runtime)
     status |= _check(self_test.checks())
-    _show([("a step", attempt("speed", lambda: (True, self_test.speed())).detail)])
+    speed = attempt("speed", lambda: (True, self_test.speed()))
+    _show([("a step", speed.detail)])
+    status |= not speed.passed
     print("Some checks FAILED." if status else "All checks passed." + " The all-reduce was not tried." * (count == 1))
     return status
 

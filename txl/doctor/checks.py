@@ -153,7 +153,7 @@ class SelfTest:
     def speed(self) -> str:
         """Of two of enwik8_base's layers: large enough to load a card, and quick to compile."""
         streams, steps = (1, 3) if self.runtime.device == "CPU" else (22, 20)
-        config = load_config(self.config, **TIMED, batch_size=streams)
+        config = load_config(self.config, **TIMED, tie_projs=None, batch_size=streams)
         trainer = self._trainer(config)
         _train(trainer, 2)
         began = time.perf_counter()
