@@ -145,9 +145,10 @@ def test_devanagari_trains_evaluates_and_generates_whole_characters(tmp_path, co
     line = "कि स्त्री\n"
     (tmp_path / "hindi.txt").write_text(line * 200, encoding="utf-8")
     sizes = {"d_model": 16, "d_inner": 32, "tgt_len": 14, "mem_len": 14, "eval_tgt_len": 14, "held_out": 0.02}
-    sizes |= {"mode": "graph"} if tokenizer == "byte" else {}  # its many steps repay compiling
+    if tokenizer == "byte":  # a length prime to the line's, so that segments begin at each of its bytes
+        sizes |= {"tgt_len": 15, "mem_len": 15, "n_head": 4, "batch_size": 8, "mode": "graph"}
     corpus = {"datadir": str(tmp_path / "hindi.txt"), "tokenizer": tokenizer}
-    steps = {"byte": 260, "char": 40, "word": 20}[tokenizer]
+    steps = {"byte": 400, "char": 40, "word": 20}[tokenizer]
     txl.train(tiny_run(tmp_path / "run", lr=0.02, max_step=steps, log_interval=100, **sizes, **corpus))
     model = load(tmp_path / "run")
     length = 2 * len(model.vocabulary.encode(line))
