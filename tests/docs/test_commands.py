@@ -109,7 +109,8 @@ def run(line):
         if re.search(r"(?i)ascend|gpu", line):
             words.append("--dry_run")
         elif words[1] == "train" or re.search(r"quickstart|_cpu\.sh", line):
-            words += SMALL + ([] if "--stop_step" in words else FEW_STEPS + OWN_TEXT * (words[0] == "bash"))
+            on_demo = words[0] == "bash" or "tiny" in words
+            words += SMALL + ([] if "--stop_step" in words else FEW_STEPS + OWN_TEXT * on_demo)
         if words[0] == "txl":
             return main(words[1:])
         return subprocess.run([sys.executable if words[0] == "python" else words[0], *words[1:]]).returncode

@@ -111,6 +111,8 @@ class SelfTest:
             )
             unbroken = _train(trainer, 3)
             resumed = self._trainer(trainer.config, saved)
+        if not np.ptp(unbroken):
+            return False, "every step has the same loss, so there is nothing to compare"
         difference = np.abs(_train(resumed, 3) - unbroken).max()
         if not difference:
             return True, "bit for bit"

@@ -1,7 +1,7 @@
 """An estimate of one rank's peak memory in training, and the savings that would make a run fit.
 
-It counts what the stock layers keep for their backward pass. `benchmarks/cards.py --plans` compares it with
-MindSpore's own account.
+It counts what the stock layers keep for their backward pass. `benchmarks/cards.py` compares it with MindSpore's
+own account.
 """
 
 import math
