@@ -70,7 +70,7 @@ def test_each_reason_that_mindspore_keeps_silent_is_named(tmp_path, monkeypatch)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["11.0", "11.1", "11.8", "12.4"])
+@pytest.mark.parametrize("release", ["11.0", "11.6", "11.8", "12.4"])
 def test_txl_and_mindspore_agree_on_which_toolkits_serve(machine, monkeypatch, release):
     if cuda.wheels_installed():
         pytest.skip("the extra gpu would take the toolkit's place")
@@ -78,6 +78,15 @@ def test_txl_and_mindspore_agree_on_which_toolkits_serve(machine, monkeypatch, r
     monkeypatch.setenv("CUDA_HOME", home)
     found, fault = answer(machine, CUDA_HOME=home), cuda.nvcc_fault()
     assert found == ["GPU", 1] if fault is None else fault in found and "setup.sh gpu" in found
+
+
+@pytest.mark.slow
+def test_cuda_11_5_gets_the_older_plugin_which_it_cannot_serve(machine, with_wheels):
+    """That plugin links CUDA 11.1's NVRTC. From 11.2 on the library has another name, as in the stand-in."""
+    home = toolkit(machine.folder / "cuda", "11.5")
+    if not cuda.wheels_installed():
+        assert "not found: libnvrtc.so.11.1" in answer(machine, CUDA_HOME=home)
+    assert answer(machine, **with_wheels, CUDA_HOME=home) == ["GPU", 1]
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ def use_cuda_wheels() -> None:
     """Make MindSpore find the wheels, unless there are none, there is no driver, or the user's CUDA 11 works."""
     if "mindspore" in sys.modules or not wheels_installed() or not _loads(DRIVER):
         return
-    if not uses_wheels() and not nvcc_fault() and not missing_libraries("GPU"):
+    if not uses_wheels() and not nvcc_fault() and not missing_libraries("GPU", toolkit_release()):
         return
     libraries = {name: path for wheel in WHEELS for name, path in _libraries_of(wheel).items()}
     home = _toolkit_of(libraries)
@@ -74,13 +74,23 @@ def nvcc_fault() -> str | None:
         return "CUDA_HOME is not set"
     nvcc = Path(os.environ["CUDA_HOME"], "bin/nvcc")
     try:
-        said = subprocess.run([nvcc, "--version"], capture_output=True, text=True, errors="replace").stdout
+        release = _release_by(nvcc)
     except OSError as error:
         return f"MindSpore asks {nvcc} for CUDA's release, but it cannot be run: {error.strerror}"
-    release = re.search(r"release (\d+\.\d+)", said)
-    if release and release[1].startswith("11.") and release[1] != "11.0":
+    if release and release.startswith("11.") and release != "11.0":
         return None
-    return f"{nvcc} is of CUDA {release[1] if release else 'unknown'}, not of 11.1 to 11.8"
+    return f"{nvcc} is of CUDA {release or 'unknown'}, not of 11.1 to 11.8"
+
+
+def toolkit_release() -> str | None:
+    """That of CUDA_HOME, if MindSpore has a plugin for it."""
+    return None if nvcc_fault() else _release_by(Path(os.environ["CUDA_HOME"], "bin/nvcc"))
+
+
+def _release_by(nvcc: Path) -> str | None:
+    said = subprocess.run([nvcc, "--version"], capture_output=True, text=True, errors="replace").stdout
+    release = re.search(r"release (\d+\.\d+)", said)
+    return release[1] if release else None
 
 
 def _libraries_of(wheel: str) -> dict[str, Path]:

@@ -36,7 +36,7 @@ def why_not_loaded(device: str) -> str:
 
     if plugin_file(device) is None:
         return f"(this build of MindSpore has none). Install one for {device}"
-    missing = missing_libraries(device)
+    missing = missing_libraries(device, cuda.toolkit_release() if device == "GPU" else None)
     causes = [cuda.nvcc_fault()] if device == "GPU" else []
     if missing:
         causes.append("not found: " + ", ".join(missing[:10]) + (", ..." if missing[10:] else ""))

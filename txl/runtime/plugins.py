@@ -7,17 +7,19 @@ from importlib import util
 from pathlib import Path
 
 
-def plugin_file(device: str) -> Path | None:
-    """The newest of this build's plugins for the device."""
+def plugin_file(device: str, release: str | None = None) -> Path | None:
+    """The plugin that MindSpore picks: its newest for the device, but none for a later release than the toolkit's."""
     package = util.find_spec("mindspore")
     if package is None or package.origin is None:
         return None
-    return max(Path(package.origin).parent.glob(f"lib/plugin/libmindspore_{device.lower()}.so*"), default=None)
+    plugins = list(Path(package.origin).parent.glob(f"lib/plugin/libmindspore_{device.lower()}.so*"))
+    fitting = [plugin for plugin in plugins if release and plugin.name.partition(".so.")[2] <= release]
+    return max(fitting or plugins, default=None)
 
 
-def missing_libraries(device: str) -> list[str]:
+def missing_libraries(device: str, release: str | None = None) -> list[str]:
     """The vendor's libraries that the device's plugin links, and that the loader cannot find."""
-    plugin = plugin_file(device)
+    plugin = plugin_file(device, release)
     if plugin is None or not shutil.which("ldd"):
         return []
     linked = subprocess.run(["ldd", plugin], capture_output=True, text=True).stdout
