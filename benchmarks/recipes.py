@@ -24,7 +24,7 @@ RUNS = {
     "`text_modern`, shortened": SHORT,
     f"`{MODERN}`": {"config": MODERN},
 }
-CACHE = {"neural_cache": 32768}
+CACHE = {"neural_cache": 16384}
 SCORINGS = {
     "static": {},
     "neural cache": CACHE,

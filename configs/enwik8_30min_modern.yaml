@@ -9,7 +9,7 @@ n_head: 4
 d_head: 48
 d_inner: 576
 ngram_width: 12
-ngram_dropout: 0.35
+ngram_dropout: 0.2
 
 batch_size: 24
 tgt_len: 96
@@ -20,8 +20,8 @@ roll: true
 lr: 0.01
 embedding_lr: 0.008
 adam_weight_decay: 0.2
-max_step: 4600
+max_step: 2200
 log_interval: 100
-eval_interval: 4600
+eval_interval: 2200
 
 test_batch_size: 1

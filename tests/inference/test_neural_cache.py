@@ -62,6 +62,15 @@ def test_it_gains_nothing_on_random_text_and_much_on_repeated_text():
     assert chosen.weight >= 0.8 and loss < 1
 
 
+def test_every_theta_of_the_search_scores_as_it_does_alone():
+    rng = np.random.default_rng(0)
+    text = rng.integers(8, size=201), rng.normal(size=(8, 16)).astype(np.float32), 1 / 8
+    read(search := Mixer(NeuralCache(pairs=30)), *text)
+    for theta, totals in zip(search.thetas, search.totals, strict=True):
+        read(alone := Mixer(NeuralCache(pairs=30, theta=theta)), *text)
+        np.testing.assert_allclose(totals, alone.totals[0], rtol=1e-5)
+
+
 def test_its_memory_does_not_grow_with_the_text():
     rng, sizes = np.random.default_rng(0), []
     for length in (101, 2001):

@@ -19,7 +19,8 @@ from txl.inference.sampling import check_count, check_number
 
 logger = logging.getLogger(__name__)
 
-SHARPNESS = 4 * 1.5 ** np.arange(11)  # the thetas to try, times a state's mean squared norm
+# The thetas to try: these two, over a state's mean squared norm, and their doublings, whose weights cost only a square.
+SHARPNESS, DOUBLINGS = (4, 5.7), 6
 LAMBDAS = np.array([0, 0.005, 0.01, 0.02, 0.035, *np.arange(2, 37) / 40])
 
 
@@ -78,7 +79,8 @@ class Mixer:
         self._streams = [_Pairs(self.cache.pairs, length, width) for _ in range(streams)]
         if not len(self.thetas):  # short numbers, which can be typed back
             squared_norm = np.square(hidden_BTD[segment.real_BT], dtype=np.float64).sum(1).mean()
-            self.thetas = np.array([float(f"{sharpness / squared_norm:.3g}") for sharpness in SHARPNESS])
+            lowest = [float(f"{sharpness / squared_norm:.3g}") for sharpness in SHARPNESS]
+            self.thetas = np.outer(2 ** np.arange(DOUBLINGS + 1), lowest).ravel()
 
     def best(self) -> tuple[NeuralCache, float]:
         """The constants with the lowest loss so far, and that loss."""
@@ -100,7 +102,10 @@ class _Pairs:
         self.states, self.tokens = np.zeros((room, width), np.float32), np.zeros(room, np.int32)
 
     def read(self, hidden_TD: np.ndarray, targets_T: np.ndarray, thetas: np.ndarray) -> np.ndarray:
-        """[T, theta]: each target's cache probability from the pairs before it, or NaN if there are none."""
+        """[T, theta]: each target's cache probability from the pairs before it, or NaN if there are none.
+
+        From the third on, each theta is twice the last but one.
+        """
         if self.end + len(targets_T) > len(self.tokens):
             kept = slice(self.end - self.pairs, self.end)
             self.states[: self.pairs], self.tokens[: self.pairs] = self.states[kept], self.tokens[kept]
@@ -108,12 +113,14 @@ class _Pairs:
         first, own, self.end = max(0, self.end - self.pairs), self.end, self.end + len(targets_T)
         self.states[own : self.end], self.tokens[own : self.end] = hidden_TD, targets_T
         scores_TX = self.states[own : self.end] @ self.states[first : self.end].T
-        chances, thetas_A1 = np.full((len(targets_T), len(thetas)), np.nan), thetas.astype(np.float32)[:, None]
+        chances, thetas_A1 = np.full((len(targets_T), len(thetas)), np.nan), thetas[:2, None].astype(np.float32)
         for t in range(own == 0, len(targets_T)):
             oldest = max(0, own + t - self.pairs)
             scores = scores_TX[t, oldest - first : own + t - first]
-            weights = thetas_A1 * (scores - scores.max())
-            np.exp(weights, out=weights)
-            hits = self.tokens[oldest : own + t] == targets_T[t]
-            chances[t] = weights @ hits.astype(np.float32) / weights.sum(1)
+            weights = np.exp(thetas_A1 * (scores - scores.max()))
+            hits = (self.tokens[oldest : own + t] == targets_T[t]).astype(np.float32)
+            for column in range(0, len(thetas), 2):
+                if column:
+                    np.square(weights, out=weights)
+                chances[t, column : column + 2] = np.einsum("ax,x->a", weights, hits) / np.einsum("ax->a", weights)
         return chances
