@@ -24,11 +24,11 @@ RUNS = {
     "`text_modern`, shortened": SHORT,
     f"`{MODERN}`": {"config": MODERN},
 }
-CACHE = {"neural_cache": 16384}
+CACHE = {"neural_cache": 32768}
 SCORINGS = {
     "static": {},
     "neural cache": CACHE,
-    "neural cache and dynamic evaluation": CACHE | {"dynamic_lr": 3e-4},
+    "neural cache and dynamic evaluation": CACHE | {"dynamic_lr": 1e-4},
 }
 
 
