@@ -88,7 +88,7 @@ def draw(path: Path, found: list[Any], compressed: dict[str, tuple[float, float]
             axes.plot(minutes, bpc, "ks", markersize=4)
             axes.annotate(label.replace("`", ""), (minutes, bpc), (5, 3), textcoords="offset points")
         axes.set(xscale="log", xlabel="minutes on two cores, scoring included", ylabel=f"test {axis_label('bpc')}")
-        axes.legend(loc="upper left")
+        axes.legend(loc=(0.17, 0.73))
 
 
 def main() -> None:
