@@ -236,8 +236,9 @@ def check_muon(run, rng):
         momentum = 0.9 * momentum + 0.1 * 0.5 * gradient.astype(np.float64)
         expected += [muon_step(weight, 0.1 * 0.5 * gradient + 0.9 * momentum, 0.1, 0.2), momentum]
     fixed = np.array([0.9, 0.2, 3.4445, -4.7750, 2.0315])
+    by_kind = [array for kind in zip(*arrays, strict=True) for array in kind]
     for applies in (0, 1):
-        run("Muon", [np.array([0.5, 0.1, 1, applies], np.float32), fixed, *arrays[0], *arrays[1]], (1,))
+        run("Muon", [np.array([0.5, 0.1, 1, applies], np.float32), fixed, *by_kind], (1,))
     for actual, wanted in zip([*arrays[0][::2], *arrays[1][::2]], expected, strict=True):
         close(actual, wanted)
         run.digest.update(actual.tobytes())

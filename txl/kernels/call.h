@@ -28,9 +28,13 @@ struct Call {
   int taken = 0;
 
   template <class T = float>
-  Array<T> next() {
-    const int i = taken++;
+  Array<T> at(int i) const {
     return {static_cast<T*>(data[i]), shapes[i], ranks[i]};
+  }
+
+  template <class T = float>
+  Array<T> next() {
+    return at<T>(taken++);
   }
 };
 

@@ -33,8 +33,10 @@ KERNEL(Adam) {
   const float beta1 = fixed[0], beta2 = fixed[1], epsilon = fixed[2], l2 = fixed[3], kept = 1 - rate * fixed[4];
   const float share1 = 1 - fixed[0], share2 = 1 - fixed[1];
   const float size = rate / (1 - std::pow(fixed[0], updates)), unbias = 1 / std::sqrt(1 - std::pow(fixed[1], updates));
-  while (call.taken < call.count - 1) {
-    const auto weight = call.next(), gradient = call.next(), mean = call.next(), square = call.next();
+  const int weights = (call.count - 1 - call.taken) / 4;
+  for (int k = call.taken; k < call.taken + weights; ++k) {
+    const auto weight = call.at(k), gradient = call.at(k + weights);
+    const auto mean = call.at(k + 2 * weights), square = call.at(k + 3 * weights);
     parallel_runs(weight.size(), UPDATE_RUN, [=](Index begin, Index end) {
       for_vectors(end - begin, [=](Index i, Index n) {
         const Index at = begin + i;
@@ -56,11 +58,13 @@ KERNEL(Muon) {
   const muon::Step step{signals[0],      signals[1],      float(fixed[0]), float(fixed[1]),
                         float(fixed[2]), float(fixed[3]), float(fixed[4])};
   Index count = 0;
-  for (int i = call.taken + 1; i < call.count - 1; i += 3) count += call.shapes[i][0];
+  const int weights = (call.count - 1 - call.taken) / 3, end = call.taken + weights;
+  for (int k = call.taken; k < end; ++k) count += call.at(k + weights).shape[0];
   static thread_local Scratch scratch;
   auto* matrices = reinterpret_cast<muon::Matrix*>(scratch.floats(count * sizeof(muon::Matrix) / sizeof(float)));
-  for (muon::Matrix* next = matrices; call.taken < call.count - 1;) {
-    const auto weight = call.next(), gradient = call.next(), momentum = call.next();
+  muon::Matrix* next = matrices;
+  for (int k = call.taken; k < end; ++k) {
+    const auto weight = call.at(k), gradient = call.at(k + weights), momentum = call.at(k + 2 * weights);
     const Index rows = gradient.shape[1], columns = gradient.shape[2];
     for (Index at = 0; at < gradient.size(); at += rows * columns)
       *next++ = {weight + at, gradient + at, momentum + at, rows, columns};

@@ -18,14 +18,14 @@ def sums_of_squares(library: Path) -> ops.Custom:
 
 
 def adam(library: Path) -> ops.Custom:
-    """(signals, constants(beta1, beta2, epsilon, L2 penalty, decoupled decay), then for each weight: itself, its
-    gradient, mean and square) -> [0], having updated all but the gradients in place
+    """(signals, constants(beta1, beta2, epsilon, L2 penalty, decoupled decay), *weights, *gradients, *means,
+    *squares) -> [0], having updated all but the gradients in place
     """
     return kernel(library, "Adam", lambda *_: [1]).add_prim_attr("side_effect_mem", True)
 
 
 def muon(library: Path) -> ops.Custom:
-    """(signals, constants(momentum, decay, the iteration's three coefficients), then for each weight: itself, its
-    gradient as [matrix, out, in], and its momentum) -> [0], having updated all but the gradients in place
+    """(signals, constants(momentum, decay, the iteration's three coefficients), *weights, *gradients as
+    [matrix, out, in], *momenta) -> [0], having updated all but the gradients in place
     """
     return kernel(library, "Muon", lambda *_: [1]).add_prim_attr("side_effect_mem", True)

@@ -22,6 +22,7 @@ from txl.training.fast_optimizers import Native, OperatorAdam, fastest
 from txl.training.joining import Joining, batches, by_shape
 from txl.training.optimizers import Adagrad, Adam, Gradients, Lamb, Muon, Optimizer, Sgd, Signals, State
 from txl.training.parallel import AllSum, shard_of
+from txl.training.tuples import picked, reshaped
 
 RULES = {"adam": Adam, "adamw": Adam, "lamb": Lamb, "sgd": Sgd, "adagrad": Adagrad, "muon": Muon}
 ADAM_SHARE = 0.15  # of Muon's rate, for the other weights, unless adam_lr is set
@@ -42,7 +43,7 @@ class Bundle(nn.Cell):
         self.weights = ParameterTuple(pieces[n].parameter for n in places)
 
     def join(self, gradients: Gradients) -> Tensor:
-        return self.joining(tuple([gradients[n] for n in self.places]))
+        return self.joining(picked(gradients, self.places))
 
     def own(self, signals: Signals) -> Signals:
         return signals if self.rate_share == 1 else (signals[0], signals[1] * self.rate_share, signals[2], signals[3])
@@ -63,19 +64,15 @@ class Apart(Bundle):
     def __init__(self, optimizer: Optimizer, pieces: Sequence[Piece], places: Sequence[int], rate_share: float) -> None:
         super().__init__(optimizer, pieces, places, rate_share)
         self.kept = ParameterTuple(
-            _zeros(f"{slot}.{weight.name}", weight.shape) for weight in self.weights for slot in optimizer.slots
+            _zeros(f"{slot}.{weight.name}", weight.shape) for slot in optimizer.slots for weight in self.weights
         )
-        self.width = len(optimizer.slots)
-        self.units = tuple(optimizer.unit(pieces[n], pieces) for n in places) if optimizer.takes_stacks else ()
+        self.stacks = tuple((-1, *optimizer.unit(pieces[n], pieces)) for n in places) if optimizer.takes_stacks else ()
 
     def construct(self, gradients: Gradients, signals: Signals) -> Tensor:
-        own = [gradients[n] for n in self.places]
-        if self.units:
-            own = [own[n].reshape((-1, *self.units[n])) for n in range(len(own))]
-        return self.optimizer.advance_in_place(self.weights, tuple(own), self.states(), self.own(signals))
-
-    def states(self) -> tuple[State, ...]:
-        return tuple([self.kept[n * self.width : (n + 1) * self.width] for n in range(len(self.places))])
+        own = picked(gradients, self.places)
+        if self.stacks:
+            own = reshaped(own, self.stacks)
+        return self.optimizer.advance_in_place(self.weights, own, self.kept, self.own(signals))
 
     def slot(self, name: str) -> list[np.ndarray]:
         return [parameter.asnumpy() for parameter in self._parameters_of(name)]
@@ -85,7 +82,8 @@ class Apart(Bundle):
             parameter.set_data(Tensor(whole))
 
     def _parameters_of(self, slot: str) -> Sequence[Parameter]:
-        return tuple(self.kept)[self.optimizer.slots.index(slot) :: self.width]
+        first = self.optimizer.slots.index(slot) * len(self.weights)
+        return tuple(self.kept)[first : first + len(self.weights)]
 
 
 class JoinedGradients(Apart):
@@ -100,8 +98,8 @@ class JoinedGradients(Apart):
         self.joining = Joining([[weight.shape for weight in self.weights]], runtime)
 
     def construct(self, joined_gradient: Tensor, signals: Signals, after: Tensor) -> Tensor:  # type: ignore[override]
-        gradients = self.joining.part(self.optimizer.usable(ops.depend(joined_gradient, after), signals))
-        self.optimizer.apply_usable(self.weights, gradients, self.states(), self.own(signals))
+        gradients = self.joining.part(self.optimizer.usable(signals, ops.depend(joined_gradient, after)))
+        self.optimizer.apply_usable(self.weights, gradients, self.kept, self.own(signals))
         return ops.depend(after, gradients)
 
 

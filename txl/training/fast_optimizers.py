@@ -39,18 +39,18 @@ class OperatorAdam(Adam):
         self.on_cpu = ms.get_context("device_target") == "CPU"  # which would keep an index for each broadcast value
 
     def advance_in_place(
-        self, weights: tuple[Parameter, ...], gradients: Gradients, states: tuple[State, ...], signals: Signals
+        self, weights: tuple[Parameter, ...], gradients: Gradients, kept: State, signals: Signals
     ) -> Tensor:
-        return self.apply_usable(weights, tuple([self.usable(x, signals) for x in gradients]), states, signals)
+        return self.apply_usable(weights, tuple(map(ops.partial(self.usable, signals), gradients)), kept, signals)
 
-    def usable(self, gradient: Tensor, signals: Signals) -> Tensor:
+    def usable(self, signals: Signals, gradient: Tensor) -> Tensor:
         skips = ops.logical_not(signals[3])
         return (gradient * signals[0]).masked_fill(
             ops.broadcast_to(skips, gradient.shape) if self.on_cpu else skips, 0.0
         )
 
     def apply_usable(
-        self, weights: tuple[Parameter, ...], gradients: Gradients, states: tuple[State, ...], signals: Signals
+        self, weights: tuple[Parameter, ...], gradients: Gradients, kept: State, signals: Signals
     ) -> Tensor:
         _, rate, count, applies = signals
         power1, power2 = ops.pow(self.beta1, count), ops.pow(self.beta2, count)
@@ -62,7 +62,9 @@ class OperatorAdam(Adam):
             gradient = gradients[n] if self.decoupled else self.with_decay(gradients[n], weights[n])
             if self.decoupled and self.decay:
                 self.assign(weights[n], weights[n] * (1 - rate * self.decay))
-            self.adam(weights[n], *states[n], power1, power2, rate, beta1, beta2, epsilon, gradient)
+            self.adam(
+                weights[n], kept[n], kept[len(weights) + n], power1, power2, rate, beta1, beta2, epsilon, gradient
+            )
         return rate
 
 
@@ -74,15 +76,13 @@ class Native(Optimizer):
 
     def advance(self, weight: Tensor, gradient: Tensor, state: State, signals: Signals) -> Tensor:
         weight = weight * 1  # a tensor of its own, since the kernel writes to it
-        return ops.depend(weight, self.advance_in_place((weight,), (gradient,), (state,), signals))
+        return ops.depend(weight, self.advance_in_place((weight,), (gradient,), state, signals))
 
     def advance_in_place(
-        self, weights: tuple[Parameter, ...], gradients: Gradients, states: tuple[State, ...], signals: Signals
+        self, weights: tuple[Parameter, ...], gradients: Gradients, kept: State, signals: Signals
     ) -> Tensor:
-        arrays: tuple[Tensor, ...] = ()
-        for n in range(len(weights)):
-            arrays += (weights[n], gradients[n], *states[n])
-        return self.kernel(ops.stack((*signals[:3], ops.Cast()(signals[3], ms.float32))), self.constants, *arrays)
+        packed = ops.stack((*signals[:3], ops.Cast()(signals[3], ms.float32)))
+        return self.kernel(packed, self.constants, *weights, *gradients, *kept)
 
 
 class NativeAdam(Native, Adam):

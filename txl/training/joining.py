@@ -9,6 +9,7 @@ from mindspore import Parameter, Tensor, nn, ops
 
 from txl.runtime import Runtime
 from txl.training.prebuilt import has_prebuilt
+from txl.training.tuples import flattened, picked, reshaped
 
 Shape = tuple[int, ...]
 
@@ -30,19 +31,22 @@ class Joining(nn.Cell):
             parts += [*row, (padding,)] if padding else row
         self.sizes = tuple(math.prod(shape) for shape in parts)
         self.places, self.starts = tuple(places), (0, *accumulate(self.sizes))
-        sources = [places.index(n) if n in places else -1 for n in range(len(parts))]
+        sources = [places.index(n) if n in places else -1 for n in range(len(parts))]  # -1 picks the zeros
         self.sources = tuple(sources)
-        self.stacks = tuple(tuple(sources[n] for n in run) for run in _runs([shape[1:] for shape in parts]))
+        self.stacks = tuple((run[0], run[-1] + 1) for run in _runs([shape[1:] for shape in parts]))
         self.runs = tuple((self.starts[run[0]], self.sizes[run[0]] * len(run), len(run)) for run in _runs(self.sizes))
         self.split_unequally = ops.auto_generate.SplitWithSize() if has_prebuilt(runtime) else None
 
     def construct(self, tensors: tuple[Tensor, ...]) -> Tensor:
-        return _cat([self.zeros if n < 0 else tensors[n].reshape(-1) for n in self.sources])
+        return _cat(picked((*flattened(tensors), self.zeros), self.sources))
 
     def of_parameters(self, parameters: tuple[Parameter, ...]) -> Tensor:
         """Reshaping a Parameter copies it, so those of one width are first stacked as they are."""
-        stacks = [_cat([self.zeros if n < 0 else parameters[n] for n in stack]) for stack in self.stacks]
-        return _cat([stack.reshape(-1) for stack in stacks])
+        parts = picked((*parameters, self.zeros), self.sources)
+        stacks: tuple[Tensor, ...] = ()
+        for first, end in self.stacks:
+            stacks += (_cat(parts[first:end]),)
+        return _cat(flattened(stacks))
 
     def part(self, vector: Tensor) -> tuple[Tensor, ...]:
         parts: tuple[Tensor, ...] = ()
@@ -52,7 +56,7 @@ class Joining(nn.Cell):
             for start, size, count in self.runs:
                 run = ops.Slice()(vector, (start,), (size,)) if len(self.runs) > 1 else vector
                 parts += ops.Split(0, count)(run) if count > 1 else (run,)
-        return tuple([parts[self.places[n]].reshape(self.shapes[n]) for n in range(len(self.shapes))])
+        return reshaped(picked(parts, self.places), self.shapes)
 
     def join_arrays(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         vector = np.zeros(self.starts[-1], np.float32)
@@ -65,7 +69,7 @@ class Joining(nn.Cell):
         return [parts[place].reshape(shape) for place, shape in zip(self.places, self.shapes, strict=True)]
 
 
-def _cat(parts: list[Tensor]) -> Tensor:
+def _cat(parts: tuple[Tensor, ...]) -> Tensor:
     return ops.cat(parts) if len(parts) > 1 else parts[0]
 
 

@@ -58,10 +58,11 @@ class Optimizer(nn.Cell):
         return new_weight
 
     def advance_in_place(
-        self, weights: tuple[Parameter, ...], gradients: Gradients, states: tuple[State, ...], signals: Signals
+        self, weights: tuple[Parameter, ...], gradients: Gradients, kept: State, signals: Signals
     ) -> Tensor:
+        """`kept` has every weight's first slot, then every weight's second, and so on."""
         for n in range(len(weights)):
-            self.assign(weights[n], self.advance(weights[n], gradients[n], states[n], signals))
+            self.assign(weights[n], self.advance(weights[n], gradients[n], kept[n :: len(weights)], signals))
         return signals[2]
 
     def with_decay(self, direction: Tensor, weight: Tensor) -> Tensor:

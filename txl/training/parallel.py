@@ -10,6 +10,7 @@ from txl.model.weights import Piece
 from txl.runtime import Runtime
 from txl.training.joining import Joining, batches, by_shape
 from txl.training.optimizers import Gradients
+from txl.training.tuples import picked
 
 BUCKET_VALUES = 1 << 23  # 32 MiB: enough to fill a link, and a small part of a model that needs several cards
 
@@ -68,9 +69,9 @@ class SumInBuckets(nn.Cell):
 
     def construct(self, gradients: Gradients, scalars: Tensor) -> tuple[Gradients, Tensor]:
         """The vector of `scalars` travels in a late bucket."""
-        summed = tuple([gradients[n] for n in self.unsummed])
+        summed = picked(gradients, self.unsummed)
         for n in range(len(self.buckets)):
-            vector = self.joinings[n](tuple([gradients[place] for place in self.buckets[n]]))
+            vector = self.joinings[n](picked(gradients, self.buckets[n]))
             if n == self.last_of_layers:
                 both = self.all_reduce(ops.cat((vector, scalars)))
                 scalars = ops.Slice()(both, (vector.size,), (scalars.size,))
@@ -78,4 +79,4 @@ class SumInBuckets(nn.Cell):
             else:
                 vector = self.all_reduce(vector)
             summed += self.joinings[n].part(vector)
-        return tuple([summed[place] for place in self.places]), scalars
+        return picked(summed, self.places), scalars

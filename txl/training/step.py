@@ -124,4 +124,8 @@ class Add(nn.Cell):
     """Adds up two chunks' tensors, for batch_chunk."""
 
     def construct(self, first: Gradients, second: Gradients) -> Gradients:
-        return tuple([first[n] + second[n] for n in range(len(first))])
+        return tuple(map(_sum, first, second))
+
+
+def _sum(first: Tensor, second: Tensor) -> Tensor:
+    return first + second

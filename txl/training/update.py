@@ -19,6 +19,7 @@ from txl.training.optimizers import Gradients
 from txl.training.parallel import AllSum, SumInBuckets, shard_of
 from txl.training.prebuilt import assign_for, vector_of
 from txl.training.precision import LossScale
+from txl.training.tuples import picked
 
 
 class Report(NamedTuple):
@@ -66,15 +67,13 @@ class Update(nn.Cell):
             loss, overflows, measures = sums[0], sums[1], sums[2:]
         joined = tuple([bundle.join(gradients) for bundle in self.joined])
         unscale = 1 / self.loss_scale.factor
-        norm = self.norm(*[gradients[n] for n in self.places_apart], *joined) * unscale
+        norm = self.norm(*picked(gradients, self.places_apart), *joined) * unscale
         finite = ops.logical_and(ops.isfinite(loss + norm), overflows < 0.5)
         # The optimizer applies this factor, perhaps without a pass of its own.
         factor = unscale * ops.minimum(self.most_norm / (norm + 1e-6), 1.0) if self.most_norm else unscale
         if self.most_value:
-            gradients, joined = (
-                _limited(gradients, self.most_value / unscale),
-                _limited(joined, self.most_value / unscale),
-            )
+            limited = ops.partial(_limited, self.most_value / unscale)
+            gradients, joined = tuple(map(limited, gradients)), tuple(map(limited, joined))
         signals = (factor, rate, self.count(finite), finite)
         for bundle in self.apart:
             bundle(gradients, signals)
@@ -123,17 +122,18 @@ class Norm(nn.Cell):
         self.shares = Tensor(np.where(are_shards, 1, 1 / runtime.ranks.size), ms.float32)
 
     def construct(self, *tensors: Tensor) -> Tensor:
-        if self.kernel is not None:
-            squares = self.kernel(*tensors)
-        else:
-            squares = vector_of(tuple([(x * x).sum() for x in tensors]))  # ops.square is far slower on CPU
+        squares = self.kernel(*tensors) if self.kernel is not None else vector_of(tuple(map(_sum_of_squares, tensors)))
         if self.sum_over_ranks is not None:
             squares = self.sum_over_ranks(squares * self.shares)
         return ops.sqrt(squares.sum())
 
 
-def _limited(gradients: Gradients, most: Tensor) -> Gradients:
-    return tuple([ops.minimum(ops.maximum(gradient, -most), most) for gradient in gradients])
+def _sum_of_squares(x: Tensor) -> Tensor:
+    return (x * x).sum()  # ops.square is far slower on CPU
+
+
+def _limited(most: Tensor, gradient: Tensor) -> Tensor:
+    return ops.minimum(ops.maximum(gradient, -most), most)
 
 
 def _stored(state: Mapping[str, np.ndarray], slot: str, piece: Piece) -> np.ndarray:
