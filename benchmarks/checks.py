@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,6 +37,16 @@ def scaling(bench: Bench) -> bool:
     return _report("scaling", f"in evaluation, {text}", all(cost <= factor for factor, cost in growth.items()))
 
 
+def compiling(bench: Bench) -> bool:
+    seconds = {}
+    for layers in (1, 4, 16):  # the first also prepares the corpus and builds the kernels
+        began = time.perf_counter()
+        bench.train(Job("train", dict(config="tiny", n_layer=layers, batch_size=1), dict(native=1)), "native")
+        seconds[layers] = time.perf_counter() - began
+    text = f"the first steps take {seconds[4]:.1f} s with 4 layers and {seconds[16]:.1f} with 16 (at most 4 times)"
+    return _report("compiling", text, seconds[16] <= 4 * seconds[4])
+
+
 def flat(bench: Bench) -> bool:
     settings = dict(config="tiny", batch_size=4, dropout=0.1, max_step=3000, log_interval=100, stop_step=2100)
     resident: dict[int, float] = {}  # MiB, by the last step logged
@@ -57,4 +68,4 @@ def _report(name: str, text: str, holds: bool) -> bool:
     return holds
 
 
-CHECKS = {check.__name__: check for check in (memory, preset, scaling, flat)}
+CHECKS = {check.__name__: check for check in (memory, preset, scaling, compiling, flat)}
