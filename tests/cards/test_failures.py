@@ -86,7 +86,8 @@ from txl import runtime
 from txl.config import load_config
 
 ranks = runtime.start(load_config()).ranks
-print(ranks.share(f"from {ranks.rank}"), ranks.sum(np.array(ranks.rank + 1)), flush=True)
+shared, total = ranks.share(f"from {ranks.rank}"), ranks.sum(np.array(ranks.rank + 1))
+print(f"{shared} {total}", flush=True)  # one write, as the ranks share a file
 ranks.gather(np.zeros(1 + ranks.rank))
 """
 
