@@ -44,8 +44,10 @@ def test_a_gpus_products_have_the_precision(precision, shown):
 
 @pytest.mark.parametrize(("precision", "shown"), [("fp16", " f16["), ("bf16", " bf16["), ("tf32", "math=3")])
 def test_an_ascends_products_have_the_precision(precision, shown):
-    planned = sound_step("Ascend", **{precision: True}).matching("aclnnMatmulGetWorkspaceSize")
-    assert planned and all(shown in line for line in planned)
+    run = measure_step("Ascend", "tiny", BASE | {precision: True}).whole_run  # a product is planned at its first use
+    planned = run.matching("aclnn(Matmul|Mm)GetWorkspaceSize")
+    assert planned and [line for line in planned if shown not in line] == []
+    assert run.faults == []
 
 
 def test_the_first_910_clears_its_overflow_flag_before_the_step_and_after_reading_it(monkeypatch):
