@@ -105,7 +105,7 @@ class LearnedRelative(Relative):
         return (self.architecture.table_rows - 1 - distances_P).astype(np.int32)
 
     def encode(self, rows_P: Tensor) -> tuple[Tensor, ...]:
-        score_HP = ops.gather(self.scores, rows_P, 0).transpose(1, 0) * self.keys.shape[2] ** -0.5
+        score_HP = ops.transpose(ops.gather(self.scores, rows_P, 0), (1, 0)) * self.keys.shape[2] ** -0.5
         return ops.gather(self.keys, rows_P, 0).transpose(1, 0, 2), score_HP.reshape(score_HP.shape[0], 1, -1)
 
     def encoded_shapes(self, count: int) -> list[tuple[int, ...]]:
