@@ -28,26 +28,25 @@ def sound_step(device, **settings):
     assert step.whole_run.faults == []
     # A branch, a dynamic shape or an operator on the host would each read something back.
     assert step.trace.matching("download") == []
-    return step.trace
+    return step
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("optim", SETTINGS["optim"].rule.choices)
 def test_each_optimizer_and_variant_stays_on_the_card(device, optim):
-    assert sound_step(device, optim=optim, **VARIANTS.get(optim, {})).products
+    assert sound_step(device, optim=optim, **VARIANTS.get(optim, {})).trace.products
 
 
 @pytest.mark.parametrize(("precision", "shown"), [("fp16", "f16"), ("tf32", "tf32")])
 def test_a_gpus_products_have_the_precision(precision, shown):
-    assert {line.split()[1] for line in sound_step("GPU", **{precision: True}).products} == {shown}
+    assert {line.split()[1] for line in sound_step("GPU", **{precision: True}).trace.products} == {shown}
 
 
 @pytest.mark.parametrize(("precision", "shown"), [("fp16", " f16["), ("bf16", " bf16["), ("tf32", "math=3")])
 def test_an_ascends_products_have_the_precision(precision, shown):
-    run = measure_step("Ascend", "tiny", BASE | {precision: True}).whole_run  # a product is planned at its first use
+    run = sound_step("Ascend", **{precision: True}).whole_run  # a product is planned at its first use
     planned = run.matching("aclnn(Matmul|Mm)GetWorkspaceSize")
     assert planned and [line for line in planned if shown not in line] == []
-    assert run.faults == []
 
 
 def test_the_first_910_clears_its_overflow_flag_before_the_step_and_after_reading_it(monkeypatch):
@@ -70,7 +69,7 @@ def test_recompute_saves_memory_and_draws_no_second_mask(device, block):
 @pytest.mark.parametrize(("device", "precision"), [("GPU", "fp16"), ("Ascend", "bf16")])
 def test_the_modern_recipe_stays_on_the_card(device, precision):
     modern = {"block": "modern", "d_head": 16, "ngrams": [2, 3], "ngram_dropout": 0.1, "optim": "muon", "dropatt": 0}
-    trace = sound_step(device, **modern, **{precision: True})
+    trace = sound_step(device, **modern, **{precision: True}).trace
     assert trace.products and not trace.matching("aclnnFlashAttention")  # a stand-in's results match nothing
 
 
