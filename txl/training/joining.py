@@ -8,8 +8,8 @@ import numpy as np
 from mindspore import Parameter, Tensor, nn, ops
 
 from txl.runtime import Runtime
-from txl.training.prebuilt import has_prebuilt
-from txl.training.tuples import flattened, picked, reshaped
+from txl.training.prebuilt import has_prebuilt, vector_of
+from txl.training.tuples import concatenated, flattened, picked, reshaped
 
 Shape = tuple[int, ...]
 
@@ -31,22 +31,21 @@ class Joining(nn.Cell):
             parts += [*row, (padding,)] if padding else row
         self.sizes = tuple(math.prod(shape) for shape in parts)
         self.places, self.starts = tuple(places), (0, *accumulate(self.sizes))
-        sources = [places.index(n) if n in places else -1 for n in range(len(parts))]  # -1 picks the zeros
-        self.sources = tuple(sources)
+        self.sources = tuple(places.index(n) if n in places else -1 for n in range(len(parts)))  # -1 picks the zeros
         self.stacks = tuple((run[0], run[-1] + 1) for run in _runs([shape[1:] for shape in parts]))
         self.runs = tuple((self.starts[run[0]], self.sizes[run[0]] * len(run), len(run)) for run in _runs(self.sizes))
         self.split_unequally = ops.auto_generate.SplitWithSize() if has_prebuilt(runtime) else None
 
     def construct(self, tensors: tuple[Tensor, ...]) -> Tensor:
-        return _cat(picked((*flattened(tensors), self.zeros), self.sources))
+        return concatenated(picked((*flattened(tensors), self.zeros), self.sources))
 
     def of_parameters(self, parameters: tuple[Parameter, ...]) -> Tensor:
         """Reshaping a Parameter copies it, so those of one width are first stacked as they are."""
         parts = picked((*parameters, self.zeros), self.sources)
         stacks: tuple[Tensor, ...] = ()
         for first, end in self.stacks:
-            stacks += (_cat(parts[first:end]),)
-        return _cat(flattened(stacks))
+            stacks += (concatenated(parts[first:end]),)
+        return vector_of(stacks)
 
     def part(self, vector: Tensor) -> tuple[Tensor, ...]:
         parts: tuple[Tensor, ...] = ()
@@ -67,10 +66,6 @@ class Joining(nn.Cell):
     def part_arrays(self, vector: np.ndarray) -> list[np.ndarray]:
         parts = np.split(vector, self.starts[1:-1])
         return [parts[place].reshape(shape) for place, shape in zip(self.places, self.shapes, strict=True)]
-
-
-def _cat(parts: tuple[Tensor, ...]) -> Tensor:
-    return ops.cat(parts) if len(parts) > 1 else parts[0]
 
 
 def _runs(values: Sequence[object]) -> list[list[int]]:

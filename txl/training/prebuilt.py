@@ -6,7 +6,7 @@ import mindspore as ms
 from mindspore import Parameter, Tensor, ops
 
 from txl.runtime import Runtime
-from txl.training.tuples import flattened
+from txl.training.tuples import concatenated, flattened
 
 Assign = Callable[[Parameter, Tensor], Tensor]
 
@@ -25,4 +25,4 @@ def _copy_into(parameter: Parameter, value: Tensor) -> Tensor:
 
 def vector_of(tensors: tuple[Tensor, ...]) -> Tensor:
     """In place of `ops.stack` of scalars."""
-    return ops.cat(flattened(tensors)) if len(tensors) > 1 else tensors[0].reshape(-1)
+    return concatenated(flattened(tensors))

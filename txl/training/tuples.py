@@ -16,6 +16,10 @@ def _item(values: tuple[Any, ...], place: int) -> Any:
     return values[place]
 
 
+def concatenated(tensors: tuple[Tensor, ...]) -> Tensor:
+    return ops.cat(tensors) if len(tensors) > 1 else tensors[0]
+
+
 def flattened(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return tuple(map(_flat, tensors))
 
